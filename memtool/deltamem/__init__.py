@@ -1,0 +1,1 @@
+"""δ-mem (Lei et al., arXiv 2605.12357), and our recall head."""

@@ -1,0 +1,1 @@
+"""One training loop on accelerate, for every method."""
