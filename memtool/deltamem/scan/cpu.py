@@ -1,0 +1,119 @@
+"""The scan on CPU, in numba.
+
+It runs on the calling thread: it is tiny beside the matmuls around it, and a second pool would compete with torch's.
+The step is written S + β (e kᵀ − S), with e = v − S k, because rounding 1 − β would bias every step of a slow gate.
+"""
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+BLOCK = 64  # tokens per kept state; at r = 8 a block's recomputed states fit the L1 cache
+
+# Sums may be reordered into SIMD lanes, but NaN and infinity keep their meaning.
+_compile = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor, keep: bool) -> tuple[Tensor, ...]:
+    """Returns reads, final and starts [batch, heads, blocks, r, r]."""
+    batch, length, heads, r = q.shape
+    reads = np.empty((batch, length, heads, r), np.float32)
+    final = state.numpy(force=True).copy()
+    starts = np.empty((batch, heads, -(-length // BLOCK) if keep else 0, r, r), np.float32)
+    _forward(*_arrays(q, k, v, beta), reads, final, starts)
+    return torch.from_numpy(reads), torch.from_numpy(final), torch.from_numpy(starts)
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, starts: Tensor, d_reads: Tensor, d_final: Tensor
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of q, k, v, beta and state."""
+    grads = [np.zeros(q.shape, np.float32) for _ in range(4)] + [d_final.numpy(force=True).copy()]
+    states = np.empty((BLOCK, *starts.shape[-2:]), np.float32)
+    _backward(*_arrays(q, k, v, beta, starts, d_reads), states, *grads)
+    return tuple(torch.from_numpy(grad) for grad in grads)
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    # One layout means one compilation.
+    return [np.ascontiguousarray(x.numpy(force=True)) for x in tensors]
+
+
+@_compile
+def _forward(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, beta: np.ndarray, reads: np.ndarray, S: np.ndarray, starts: np.ndarray
+) -> None:
+    """Fills `reads` and `starts`, and advances `S` in place."""
+    batch, length, heads, r = q.shape
+    for b in range(batch):
+        for t in range(length):
+            for h in range(heads):
+                if starts.shape[2] and t % BLOCK == 0:
+                    for i in range(r):
+                        for j in range(r):
+                            starts[b, h, t // BLOCK, i, j] = S[b, h, i, j]
+                for i in range(r):
+                    read = Sk = np.float32(0)
+                    for j in range(r):
+                        read += S[b, h, i, j] * q[b, t, h, j]
+                        Sk += S[b, h, i, j] * k[b, t, h, j]
+                    reads[b, t, h, i] = read
+                    e, gate = v[b, t, h, i] - Sk, beta[b, t, h, i]
+                    for j in range(r):
+                        S[b, h, i, j] += gate * (e * k[b, t, h, j] - S[b, h, i, j])
+
+
+@_compile
+def _backward(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    beta: np.ndarray,
+    starts: np.ndarray,
+    d_reads: np.ndarray,
+    S: np.ndarray,
+    d_q: np.ndarray,
+    d_k: np.ndarray,
+    d_v: np.ndarray,
+    d_beta: np.ndarray,
+    G: np.ndarray,
+) -> None:
+    """Fills the zeroed gradients, and takes `G` in place from the last state's gradient to the first's.
+
+    `S` [BLOCK, r, r] is scratch space for one block's states.
+    """
+    batch, length, heads, r = q.shape
+    for b in range(batch):
+        for h in range(heads):
+            for block in range(starts.shape[2] - 1, -1, -1):
+                first = block * BLOCK
+                count = min(BLOCK, length - first)
+                for i in range(r):
+                    for j in range(r):
+                        S[0, i, j] = starts[b, h, block, i, j]
+                for n in range(count - 1):
+                    t = first + n
+                    for i in range(r):
+                        Sk = np.float32(0)
+                        for j in range(r):
+                            Sk += S[n, i, j] * k[b, t, h, j]
+                        e, gate = v[b, t, h, i] - Sk, beta[b, t, h, i]
+                        for j in range(r):
+                            S[n + 1, i, j] = S[n, i, j] + gate * (e * k[b, t, h, j] - S[n, i, j])
+                for n in range(count - 1, -1, -1):
+                    t = first + n
+                    for i in range(r):
+                        Sk = Gk = GS = np.float32(0)
+                        for j in range(r):
+                            Sk += S[n, i, j] * k[b, t, h, j]
+                            Gk += G[b, h, i, j] * k[b, t, h, j]
+                            GS += G[b, h, i, j] * S[n, i, j]
+                        e, gate, d_read = v[b, t, h, i] - Sk, beta[b, t, h, i], d_reads[b, t, h, i]
+                        d_v[b, t, h, i] = gate * Gk
+                        d_beta[b, t, h, i] = e * Gk - GS
+                        for j in range(r):
+                            s, g = S[n, i, j], G[b, h, i, j]
+                            d_q[b, t, h, j] += d_read * s
+                            d_k[b, t, h, j] += gate * (e * g - Gk * s)
+                            G[b, h, i, j] = g + (d_read * q[b, t, h, j] - gate * (g + Gk * k[b, t, h, j]))
