@@ -1,0 +1,83 @@
+"""An adapter folder: memtool.json and safetensors weights."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+
+from memtool.errors import MemtoolError, first_line
+from memtool.files import check_version, save_bytes
+from memtool.tensors import Tensors, check_finite, tensor_hash
+
+FORMAT_VERSION = 1
+MANIFEST = "memtool.json"
+WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    method: str
+    backbone: str
+    revision: str | None
+    settings: dict[str, Any]
+    tensors: Tensors = field(repr=False)
+    training: dict[str, Any] | None = None  # the run's settings and closing figures; None if untrained
+    location: str | None = None  # an absolute folder or a Hub id; None if never saved
+
+    @cached_property
+    def hash(self) -> str:
+        return tensor_hash(self.tensors)
+
+    @property
+    def trained(self) -> bool:
+        return self.training is not None
+
+    def save(self, folder: Path, companions: Mapping[str, str]) -> None:
+        """Write the folder. The manifest goes last and names the weights' hash, so a half-saved one never loads."""
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "method": self.method,
+            "backbone": {"id": self.backbone, "revision": self.revision},
+            "settings": self.settings,
+            "training": self.training,
+            "weights_hash": self.hash,
+        }
+        save_bytes(folder / WEIGHTS, safetensors.torch.save(self.tensors, {"format": "pt"}))
+        for name, text in {**companions, MANIFEST: json.dumps(manifest, indent=2) + "\n"}.items():
+            save_bytes(folder / name, text.encode())
+
+    @classmethod
+    def open(cls, folder: Path, location: str) -> "Adapter":
+        manifest = read_json(folder / MANIFEST)
+        check_version(manifest.get("format_version"), FORMAT_VERSION, str(folder / MANIFEST))
+        try:
+            tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+        except (OSError, SafetensorError) as error:
+            raise MemtoolError(f"{folder / WEIGHTS} is missing, cut off or damaged: {first_line(error)}") from error
+        check_finite(tensors, f"The adapter {location}")
+        try:
+            backbone, settings = manifest["backbone"], dict(manifest["settings"])
+            adapter = cls(
+                manifest["method"], backbone["id"], backbone["revision"], settings, tensors, manifest["training"], location
+            )
+            expected = manifest["weights_hash"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise MemtoolError(f"{folder / MANIFEST} is damaged: {error} is missing or malformed.") from error
+        if adapter.hash != expected:
+            raise MemtoolError(f"{folder / WEIGHTS} is not the file that {MANIFEST} was saved with: its hash differs.")
+        return adapter
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MemtoolError(f"Cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise MemtoolError(f"{path} should hold a JSON object.")
+    return content

@@ -1,0 +1,137 @@
+"""Loads a frozen backbone by Hub id or folder, on the device and in the precision that suit the machine."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from memtool.adapter import read_json
+from memtool.data.chat_format import ChatFormat
+from memtool.errors import MemtoolError, first_line, import_extra
+from memtool.settings import Loading
+
+log = logging.getLogger(__name__)
+_RENAMED = {"Qwen/Qwen3-4B-Instruct": "Qwen/Qwen3-4B-Instruct-2507"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a backbone is and what its config.json says. No weights have been read."""
+
+    id: str  # a Hub id or an absolute folder
+    revision: str | None
+    config: dict[str, Any]
+
+    @property
+    def architecture(self) -> str:
+        return (self.config.get("architectures") or [self.config.get("model_type", "unknown")])[0]
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """Keywords for any `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": False}
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    checkpoint: Checkpoint
+    model: Any  # a frozen transformers model, in evaluation mode
+    chat: ChatFormat
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def context_window(self) -> int:
+        return self.model.config.get_text_config().max_position_embeddings
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.get_input_embeddings().num_embeddings
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turns a failure to read a backbone's files into a message."""
+    try:
+        yield
+    except MemtoolError:
+        raise
+    except Exception as error:  # from transformers, safetensors, tokenizers or the Hub's HTTP client
+        hint = "--backbone takes a Hub id or a model's folder."
+        raise MemtoolError(f"Cannot load the backbone {name}: {first_line(error)}\n{hint}") from error
+
+
+def locate(name: str, revision: str | None = None) -> Checkpoint:
+    """Find a backbone by folder, Hub id or `id@revision`, and pin it to a commit."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return Checkpoint(str(folder.resolve()), None, read_json(folder / "config.json"))
+    if folder.is_absolute() or name.startswith("."):
+        raise MemtoolError(f"There is no backbone folder at {name}. Say where it is with --backbone.")
+    if name in _RENAMED:
+        log.info("The Hub has no %s; using %s, the paper's model.", name, _RENAMED[name])
+    name, _, asked = _RENAMED.get(name, name).partition("@")
+    with explained(name):
+        config = Path(cached_file(name, "config.json", revision=asked or revision))
+    return Checkpoint(name, config.parent.name, read_json(config))
+
+
+def choose_device(loading: Loading) -> torch.device:
+    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    name = loading.device or next(kind for kind, count in available.items() if count)
+    kind, _, index = name.partition(":")
+    if kind not in available or not (index or "0").isdigit() or int(index or 0) >= available[kind]:
+        present = ", ".join(kind for kind, count in available.items() if count)
+        raise MemtoolError(f"This machine has no device '{name}'. It has: {present}.")
+    return torch.device(name)
+
+
+def choose_dtype(loading: Loading) -> torch.dtype:
+    if loading.dtype:
+        return getattr(torch, loading.dtype)
+    kind = choose_device(loading).type
+    if kind == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif kind == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def load_weights(model_class: Any, checkpoint: Checkpoint, loading: Loading, **options: Any) -> Any:
+    """A frozen model. `options` go to `from_pretrained`. A tensor that the checkpoint lacks is an error."""
+    device, dtype = choose_device(loading), choose_dtype(loading)
+    if loading.load_in_4bit:
+        import_extra("bitsandbytes", "4bit", "A 4-bit backbone")
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    with explained(checkpoint.id):
+        model, report = model_class.from_pretrained(
+            checkpoint.id, dtype=dtype, device_map={"": device}, output_loading_info=True, **checkpoint.source, **options
+        )
+    if report["missing_keys"]:
+        raise MemtoolError(f"The backbone {checkpoint.id} lacks the tensor {min(report['missing_keys'])}.")
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    with explained(checkpoint.id):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.id, **checkpoint.source)
+    if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
+        raise MemtoolError(f"The backbone {checkpoint.id} has no tokenizer files.")
+    return tokenizer

@@ -1,0 +1,151 @@
+"""Messages to token ids: the only caller of the chat template.
+
+The template is given placeholders, never the text. So we know where each message lies, the template cannot act on
+what a message says, and a control token that someone typed is encoded as ordinary characters.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any
+
+from jinja2 import TemplateError
+
+from memtool.data.episodes import Message, exchange
+from memtool.errors import MemtoolError
+
+IGNORE = -100
+Span = tuple[int, int]
+_PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+PLAIN_TEMPLATE = (
+    "{{ bos_token or cls_token or '' }}{% for m in messages %}"
+    "{{ m.role | capitalize }}:\n{{ m.content }}{{ eos_token or sep_token }}{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\n' }}{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    ids: list[int]
+    message: list[int]  # the message that each token belongs to, its template tokens included
+    is_content: list[bool]  # false for the template's own tokens
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self._template = None if tokenizer.chat_template else PLAIN_TEMPLATE
+        # Added tokens such as <think> act as control tokens without being marked special; runs of spaces do not.
+        added = tokenizer.added_tokens_decoder.values()
+        names = [t.content for t in added if len(t.content) > 1 and (t.special or t.content[0] in "<[")]
+        self._control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+        text, spans = self._render([*exchange("a", "b"), Message("user", "c")], reply_next=True)
+        between, self._reply_header = text[spans[1][1] : spans[2][0]], text[spans[2][1] :]
+        end = self._control.search(between)
+        if end is None:
+            end_token, self._user_header = tokenizer.eos_token, between
+        else:
+            end_token, self._user_header = end[0], between[end.end() :]
+        self.end_id: int = tokenizer.convert_tokens_to_ids(end_token)
+        self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
+        self.pad_id: int = self.end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+    def plain(self, text: str) -> list[int]:
+        """Text with no template around it."""
+        return self._encode(text, [(0, len(text))])[0]
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """A conversation up to the point where the reply starts."""
+        text, spans = self._render(messages, reply_next=True)
+        return self._encode(text, spans.values())[0]
+
+    def follow_up(self, text: str) -> list[int]:
+        """What follows a reply's end token when the user goes on. Appending it never rewrites earlier turns."""
+        start = len(self._user_header)
+        return self._encode(self._user_header + text + self._reply_header, [(start, start + len(text))])[0]
+
+    def dialogue(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """Ids as a chat builds them turn by turn, and labels: each reply and its end token, else IGNORE."""
+        ids: list[int] = []
+        labels: list[int] = []
+        pending: list[Message] = []
+        for message in messages:
+            if message.role != "assistant":
+                pending.append(message)
+            elif pending:
+                prompt = self.follow_up("\n\n".join(m.content for m in pending)) if ids else self.prompt(pending)
+                reply = [*self.plain(message.content), self.end_id]
+                ids += prompt + reply
+                labels += [IGNORE] * len(prompt) + (reply if message.content.strip() else [IGNORE] * len(reply))
+                pending = []
+        return ids, labels
+
+    def transcript(self, messages: Sequence[Message]) -> Transcript:
+        """Whole messages, with no reply to come."""
+        text, spans = self._render(messages, reply_next=False)
+        ids, offsets = self._encode(text, spans.values())
+        numbers, bounds = list(spans), list(spans.values())
+        ends = []  # a message ends after its closing control token and the white space behind it
+        for (_, stop), (following, _) in pairwise(bounds):
+            closing = self._control.search(text, stop, following)
+            ends.append(following - len(text[closing.end() if closing else stop : following].lstrip()))
+        owners = [bisect_right(ends, start) for start, _ in offsets]
+        inside = [stop > bounds[i][0] and start < bounds[i][1] for i, (start, stop) in zip(owners, offsets, strict=True)]
+        return Transcript(ids, [numbers[i] for i in owners], inside)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _render(self, messages: Sequence[Message], reply_next: bool) -> tuple[str, dict[int, Span]]:
+        """The rendered text, and where in it each message's content lies."""
+        cores = [message.content.strip() for message in messages]
+        # The white space around a placeholder is the message's own, since some templates trim it.
+        stand_ins = [
+            Message(role, content.replace(core, f"\ue000{number}\ue001", 1))
+            for number, ((role, content), core) in enumerate(zip(messages, cores, strict=True))
+        ]
+        try:
+            pieces = _PLACEHOLDER.split(self._apply(stand_ins, reply_next))
+        except MemtoolError:  # some templates insist that roles alternate
+            runs = groupby(stand_ins, key=lambda message: message.role)
+            joined = [Message(role, "\n\n".join(message.content for message in run)) for role, run in runs]
+            pieces = _PLACEHOLDER.split(self._apply(joined, reply_next))
+        spans, position = {}, 0
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                pieces[index] = cores[int(piece)]
+                spans[int(piece)] = (position, position + len(pieces[index]))
+            position += len(pieces[index])
+        if len(spans) < len(messages):
+            role = next(message.role for number, message in enumerate(messages) if number not in spans)
+            raise MemtoolError(f"This backbone's chat template drops a message with the role '{role}'.")
+        return "".join(pieces), spans
+
+    def _apply(self, messages: Sequence[Message], reply_next: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                [message._asdict() for message in messages],
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=reply_next,
+                enable_thinking=False,
+            )
+        except TemplateError as error:
+            raise MemtoolError(f"This backbone's chat template refuses these messages: {error}") from error
+
+    def _encode(self, text: str, contents: Iterable[Span]) -> tuple[list[int], list[Span]]:
+        """Ids and their character offsets. A control token inside `contents` is cut in two, which leaves mere text."""
+        if _SURROGATE.search(text):
+            raise MemtoolError("The text holds bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
+        cuts = [match.start() + 1 for span in contents for match in self._control.finditer(text, *span)]
+        ids: list[int] = []
+        offsets: list[Span] = []
+        for start, stop in pairwise([0, *sorted(cuts), len(text)]):
+            piece = self.tokenizer(text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            ids += piece["input_ids"]
+            offsets += [(start + first, start + last) for first, last in piece["offset_mapping"]]
+        return ids, offsets

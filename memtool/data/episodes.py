@@ -1,0 +1,45 @@
+"""What training and writing consume."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memtool.errors import MemtoolError
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+Messages = tuple[Message, ...]
+MessagesLike = str | Sequence[Message | Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A context to remember, and dialogues that follow it, each on its own. Their assistant turns are the labels."""
+
+    context: Messages
+    dialogues: tuple[Messages, ...]
+
+
+def exchange(prompt: str, reply: str) -> Messages:
+    return Message("user", prompt), Message("assistant", reply)
+
+
+def as_messages(content: MessagesLike) -> Messages:
+    """A text as one user message, or `{"role": ..., "content": ...}` dictionaries as messages."""
+    if isinstance(content, str):
+        return (Message("user", content),)
+    if not isinstance(content, Sequence):
+        raise MemtoolError(f"Expected a text or a list of messages, not {type(content).__name__}.")
+    messages = []
+    for number, item in enumerate(content, 1):
+        message = Message(item.get("role", ""), item.get("content")) if isinstance(item, Mapping) else item  # type: ignore[arg-type]
+        if not isinstance(message, Message) or message.role not in ROLES or not isinstance(message.content, str):
+            raise MemtoolError(f"Message {number} needs a 'role' ({', '.join(ROLES)}) and a text as its 'content'.")
+        messages.append(message)
+    return tuple(messages)

@@ -1,0 +1,1 @@
+"""The built-in episodes: notes of random facts, and questions about them. They need no download."""

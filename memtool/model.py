@@ -1,0 +1,298 @@
+"""The protocol that every method meets: a backbone with an adapter, which writes, reads and trains.
+
+The public methods check their arguments and keep the books, once. A method implements the abstract ones.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from memtool.adapter import MANIFEST, Adapter, read_json
+from memtool.backbones.loading import Backbone, Checkpoint
+from memtool.data.episodes import Episode, Message, Messages, MessagesLike, as_messages
+from memtool.errors import MemtoolError
+from memtool.memory import Memory, Source
+from memtool.progress import Progress, silent
+from memtool.settings import Loading, MethodConfig
+from memtool.tensors import Tensors, check_shapes, portable
+
+Memories = Memory | Sequence[Memory | None] | None
+OnText = Callable[[str], None]  # given the whole reply so far, which a diffusion model may revise
+
+
+class Written(NamedTuple):
+    tensors: Tensors
+    tokens: int
+    held: float | None  # as in Source; None where the method has no such test
+    held_before: float | None
+
+
+@dataclass(frozen=True)
+class Turn:
+    reply: str
+    memory: Memory  # the very object that was given, if nothing was written
+    carry: Any = None  # what lets the method go on without reading the history again
+
+
+class Example(Protocol):
+    """An episode as a method encodes it."""
+
+    @property
+    def label_count(self) -> int: ...
+
+    @property
+    def clipped(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums over label tokens, never means: the loop divides by the whole step's count, however it was split."""
+
+    total: Tensor  # what is minimised
+    figures: dict[str, Tensor] = field(default_factory=dict)  # logged beside it
+
+
+class MemoryModel(ABC):
+    stream_is_final: ClassVar[bool]  # whether text that was streamed is never revised
+    config: Any
+    _adapter: Adapter | None
+
+    def __init__(self, backbone: Backbone, config: MethodConfig) -> None:
+        self.backbone, self.config, self._adapter = backbone, config, None
+
+    # Using a memory
+
+    def write(
+        self,
+        content: MessagesLike | Tensor,
+        memory: Memory | None = None,
+        *,
+        name: str = "text",
+        progress: Progress = silent,
+    ) -> Memory:
+        """A new memory: `memory` plus a text, messages, or token ids ([length] or [1, length]) taken as they are."""
+        memory = self.empty_memory() if memory is None else self.checked(memory)
+        given: Messages | Tensor
+        if isinstance(content, Tensor):
+            given = self._token_ids(content)
+            if len(given) != 1:
+                raise MemtoolError(f"A memory is written from one row of token ids, not {len(given)}.")
+        else:
+            given = tuple(message for message in as_messages(content) if message.content.strip())
+            if not given:
+                raise MemtoolError("There is nothing to write: the text is empty.")
+        tensors, *measures = self._write(given, memory.tensors, progress)
+        return memory.after(Source(name, *measures), tensors)  # type: ignore[arg-type]
+
+    def logits(self, input_ids: Tensor, memory: Memories = None, attention_mask: Tensor | None = None) -> Tensor:
+        """[batch, length, vocab], reading `memory` (one for all rows, or one for each) and never writing."""
+        ids = self._token_ids(input_ids)
+        self._check_length(ids.shape[1])
+        mask = torch.ones_like(ids) if attention_mask is None else attention_mask.to(ids.device).view_as(ids)
+        with torch.no_grad():
+            return self._logits(ids, mask.bool(), self._per_row(memory, len(ids)))
+
+    def generate(
+        self, prompt: MessagesLike, memory: Memory | None = None, *, on_text: OnText | None = None, **decoding: Any
+    ) -> str:
+        """The reply to a text or to messages. `decoding` takes the fields of the method's Decoding class."""
+        return self.generate_batch([prompt], memory, on_text=on_text, **decoding)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[MessagesLike], memory: Memories = None, *, on_text: OnText | None = None, **decoding: Any
+    ) -> list[str]:
+        """A reply to each prompt, from one memory or one for each. `on_text` follows the first reply."""
+        options = self.config.decoding.of(decoding)
+        if isinstance(prompts, str) or not all(prompts):
+            raise MemtoolError("Give a list of prompts, none of them empty.")
+        rows = [self.backbone.chat.prompt(as_messages(prompt)) for prompt in prompts]
+        if not rows:
+            return []
+        self._check_length(max(map(len, rows)) + 1)
+        with torch.no_grad():
+            replies = self._generate(rows, self._per_row(memory, len(rows)), options, on_text)
+        return [self.backbone.chat.decode(reply) for reply in replies]
+
+    def converse(
+        self,
+        history: Sequence[Message],
+        memory: Memory,
+        *,
+        carry: Any = None,
+        remember: bool = True,
+        on_text: OnText | None = None,
+        **decoding: Any,
+    ) -> Turn:
+        """One chat turn; `history` ends with what the user just said. A method with fast writes remembers it."""
+        return Turn(self.generate(history, memory, on_text=on_text, **decoding), memory)
+
+    def empty_memory(self) -> Memory:
+        return self._ours(Memory(self._empty_tensors(), self.adapter.hash))
+
+    def load_memory(self, path: str | os.PathLike[str]) -> Memory:
+        return self.checked(Memory.open(path), str(path))
+
+    def checked(self, memory: Memory, name: str = "This memory") -> Memory:
+        """`memory` on this model's device, if it was written through this adapter."""
+        if not isinstance(memory, Memory):
+            raise MemtoolError(f"Expected a memory, not {type(memory).__name__}. `load_memory` opens a file.")
+        check_belongs(memory, self.adapter, name)
+        check_shapes(memory.tensors, self.memory_shapes(), name)
+        tensors = {key: tensor.to(self.backbone.device, torch.float32) for key, tensor in memory.tensors.items()}
+        return self._ours(replace(memory, tensors=tensors))
+
+    def _ours(self, memory: Memory) -> Memory:
+        return replace(memory, adapter_locations=(self.adapter.location,) if self.adapter.location else ())
+
+    def _per_row(self, memory: Memories, rows: int) -> list[Tensors]:
+        """Rows that share a memory get the same dictionary object."""
+        if not isinstance(memory, list | tuple):
+            return [(self.empty_memory() if memory is None else self.checked(memory)).tensors] * rows  # type: ignore[arg-type]
+        if len(memory) != rows:
+            raise MemtoolError(f"{len(memory)} memories were given for {rows} rows. Give one, or one for each row.")
+        distinct = {each: self._per_row(each, 1)[0] for each in dict.fromkeys(memory)}
+        return [distinct[each] for each in memory]
+
+    def _token_ids(self, ids: Tensor) -> Tensor:
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dim() not in (1, 2) or not ids.numel():
+            raise MemtoolError("Token ids must be a non-empty integer tensor of shape [length] or [batch, length].")
+        if ids.min() < 0 or ids.max() >= self.backbone.vocab_size:
+            raise MemtoolError(f"Token ids must lie between 0 and {self.backbone.vocab_size - 1}.")
+        return torch.atleast_2d(ids).to(self.backbone.device, torch.long)
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens > self.backbone.context_window:
+            raise MemtoolError(
+                f"The prompt needs {tokens:,} tokens and the backbone's window is {self.backbone.context_window:,}. "
+                "Write the long part to a memory instead."
+            )
+
+    # The adapter
+
+    @property
+    def adapter(self) -> Adapter:
+        """The weights and settings as last loaded, saved or trained."""
+        return self._adapter or self.snapshot(training=None)
+
+    def snapshot(self, training: dict[str, Any] | None) -> Adapter:
+        """Take the weights as they are now for this model's adapter. Memories from before no longer fit."""
+        checkpoint, tensors = self.backbone.checkpoint, portable(self.adapter_tensors())
+        self._adapter = Adapter(
+            self.config.method, checkpoint.id, checkpoint.revision, asdict(self.config), tensors, training
+        )
+        return self._adapter
+
+    def restore(self, adapter: Adapter) -> None:
+        own = self.adapter_tensors()
+        what = f"For the backbone {self.backbone.checkpoint.id}, the adapter {adapter.location}"
+        check_shapes(adapter.tensors, {name: tensor.shape for name, tensor in own.items()}, what)
+        with torch.no_grad():
+            for name, tensor in own.items():
+                tensor.copy_(adapter.tensors[name])
+        self._adapter = adapter
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Save the adapter. A trained one in `folder` is replaced only with `force`."""
+        folder = Path(folder).expanduser()
+        check_replaceable(folder, force)
+        self._adapter = replace(self.adapter, location=str(folder.resolve()))
+        self._adapter.save(folder, self.companion_files())
+
+    def companion_files(self) -> dict[str, str]:
+        """Further text files of the adapter's folder, by name."""
+        return {}
+
+    # What a method implements
+
+    @classmethod
+    @abstractmethod
+    def load_backbone(cls, checkpoint: Checkpoint, loading: Loading) -> Backbone:
+        """Refuses by name, before reading weights, a backbone that the method cannot use."""
+
+    @classmethod
+    @abstractmethod
+    def training_bytes(cls, checkpoint: Checkpoint, config: Any, training: Any, element_size: int) -> tuple[int, int]:
+        """The backbone's parameter count, and a low estimate of the bytes that a step needs beside its weights."""
+
+    @classmethod
+    @abstractmethod
+    def import_released(cls, folder: Path, location: str) -> Adapter:
+        """Read an adapter in the layout that the paper's authors released."""
+
+    @abstractmethod
+    def adapter_tensors(self) -> Tensors:
+        """The live tensors that are saved, by name. Those that require a gradient are trained."""
+
+    @abstractmethod
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The fp32 tensors of a memory."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Where the adapter hooks in, as labelled lines."""
+
+    def _empty_tensors(self) -> Tensors:
+        return {name: torch.zeros(shape, device=self.backbone.device) for name, shape in self.memory_shapes().items()}
+
+    @abstractmethod
+    def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written: ...
+
+    @abstractmethod
+    def _logits(self, ids: Tensor, mask: Tensor, memories: list[Tensors]) -> Tensor: ...
+
+    @abstractmethod
+    def _generate(
+        self, prompts: list[list[int]], memories: list[Tensors], decoding: Any, on_text: OnText | None
+    ) -> list[list[int]]:
+        """Each reply's ids, cut before its end token."""
+
+    def calibrate(self, seed: int, progress: Progress) -> None:  # noqa: B027
+        """Fit, before the first step of the first run, whatever is not trained by gradient."""
+
+    @abstractmethod
+    def builtin_episodes(self, count: int, seed: int, progress: Progress) -> list[Episode]:
+        """What to train on when no data is given."""
+
+    @abstractmethod
+    def encode(self, episode: Episode) -> Example | str:
+        """The episode ready for `loss`, or a few words on why it is unusable."""
+
+    @abstractmethod
+    def loss(self, examples: Sequence[Any], seeds: Sequence[int], checkpointing: bool) -> Loss:
+        """An example's share may depend on its own seed, but not on its batch mates."""
+
+    @abstractmethod
+    def validation_losses(self, examples: Sequence[Any], others: Sequence[Any]) -> dict[str, Tensor]:
+        """Summed losses by label, without gradient; the first is the run's validation figure.
+
+        `others[i]` is an example with another context than `examples[i]`, for a wrong-memory control.
+        """
+
+
+def check_belongs(memory: Memory, adapter: Adapter, name: str) -> None:
+    if memory.adapter_hash != adapter.hash:
+        raise MemtoolError(
+            f"{name} was written through another adapter (weights {memory.adapter_hash[:12]}), not "
+            f"{adapter.location or 'this one'} (weights {adapter.hash[:12]}). "
+            "Name its adapter with --adapter, or write a new memory."
+        )
+
+
+def check_replaceable(folder: Path, force: bool) -> None:
+    """Memories are useless without their adapter, so trained weights are never overwritten unasked."""
+    if folder.exists() and not folder.is_dir():
+        raise MemtoolError(f"{folder} is a file. Name a folder with -o.")
+    if (folder / MANIFEST).exists():
+        precious = not force and read_json(folder / MANIFEST).get("training") is not None
+    else:
+        precious = not force and any(folder.glob("*adapter*.safetensors")) | any(folder.glob("*adapter*.pt"))
+    if precious:
+        raise MemtoolError(
+            f"{folder} holds a trained adapter, and its memories need it. Choose another -o, or replace it with --force."
+        )

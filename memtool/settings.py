@@ -1,0 +1,127 @@
+"""Options are documented dataclass fields. Flags, recipes and memtool.json are all checked against them, here."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin
+
+from memtool.errors import MemtoolError
+
+
+def option(default: Any, help: str, *, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A field that is also a flag and a recipe key. `low` and `high` bound a number, inclusively."""
+    return field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+def required_type(annotation: Any) -> Any:
+    """`int` for `int | None`."""
+    if get_origin(annotation) in (Union, UnionType):
+        return next(member for member in get_args(annotation) if member is not NoneType)
+    return annotation
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """`value` as a `kind`; a ValueError says what was expected."""
+    if get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        return tuple(_convert(item.strip() if isinstance(item, str) else item, get_args(kind)[0]) for item in items)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise ValueError(f"one of {', '.join(map(str, get_args(kind)))}")
+        return value
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError("true or false")
+        return value
+    if kind is str and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    try:
+        return kind(str(value))  # through text, because YAML reads 2e-4 as a string and int(2.5) would be silent
+    except ValueError:
+        raise ValueError("a whole number" if kind is int else "a number") from None
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str], where: str = "") -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean '{close[0]}'?" if close else f"The settings are: {', '.join(known)}."
+            raise MemtoolError(f"Unknown setting '{name}'{where}. {hint}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Converts and checks its fields. A subclass's `__post_init__` adds the rules that span fields."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            given = getattr(self, spec.name)
+            if given is None and required_type(spec.type) is not spec.type:
+                continue
+            try:
+                value = _convert(given, required_type(spec.type))
+            except ValueError as expected:
+                raise MemtoolError(f"{spec.name} must be {expected}, not {given!r}.") from None
+            low, high = spec.metadata["low"], spec.metadata["high"]
+            for number in value if isinstance(value, tuple) else [value]:
+                if isinstance(number, int | float) and not (math.isfinite(number) and low <= number <= high):
+                    bounds = [f"at least {low}"] * (low > -math.inf) + [f"at most {high}"] * (high < math.inf)
+                    raise MemtoolError(f"{spec.name} must be {' and '.join(bounds) or 'finite'}, not {number}.")
+            self._resolve(spec.name, value)
+
+    def _resolve(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [spec.name for spec in fields(cls)]
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        refuse_unknown(values, cls.names())
+        return cls(**values)
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of `values` that belong to this class."""
+        return {name: value for name, value in values.items() if name in cls.names()}
+
+
+@dataclass(frozen=True)
+class Loading(Settings):
+    """Where and how a backbone runs."""
+
+    device: str | None = option(None, "cuda, cuda:1, mps or cpu. By default the best at hand.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = option(
+        None, "The backbone's precision. By default bfloat16 where the hardware has it."
+    )
+    load_in_4bit: bool = option(False, "Quantise the backbone with bitsandbytes.")
+
+
+@dataclass(frozen=True)
+class Decoding(Settings):
+    """How a reply is generated. Each method adds its own fields."""
+
+    max_new_tokens: int = option(256, "The longest reply, in tokens.", low=1)
+    temperature: float = option(0.0, "Sample at this temperature; 0 is greedy.", low=0)
+    seed: int | None = option(None, "Makes sampling repeatable.", low=0, high=2**63 - 1)
+
+
+@dataclass(frozen=True)
+class MethodConfig(Settings):
+    """The settings of an adapter, and what is known of its method without importing torch."""
+
+    method: ClassVar[str]
+    summary: ClassVar[str]
+    model_class: ClassVar[str]  # module:Class
+    decoding: ClassVar[type[Decoding]]
+    default_backbone: ClassVar[str]
+    works_untrained: ClassVar[bool]
+    released_marker: ClassVar[str]  # the file by which an adapter in the paper authors' layout is known
+
+    def training_defaults(self, on_gpu: bool) -> dict[str, Any]:
+        """Values for the training settings that neither a flag nor a recipe gives."""
+        raise NotImplementedError

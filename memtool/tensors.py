@@ -1,0 +1,45 @@
+"""Named tensors: strict checks, and a hash."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from memtool.errors import MemtoolError
+
+Tensors = dict[str, Tensor]
+
+
+def check_finite(tensors: Mapping[str, Tensor], what: str) -> None:
+    for name, tensor in tensors.items():
+        if not torch.isfinite(tensor).all():
+            raise MemtoolError(f"{what} has a NaN or an infinity in the tensor {name}.")
+
+
+def check_shapes(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], what: str) -> None:
+    for problem, names in ("lacks the", shapes.keys() - tensors), ("has an unexpected", tensors.keys() - shapes):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise MemtoolError(f"{what} {problem} tensor {min(names)}{more}.")
+    for name, shape in shapes.items():
+        if list(tensors[name].shape) != list(shape):
+            raise MemtoolError(f"{what} has {name} with shape {list(tensors[name].shape)}; {list(shape)} is needed.")
+
+
+def portable(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Copies on the CPU that share no storage, as a file needs them."""
+    return {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+
+
+def tensor_hash(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu().contiguous()
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def size_in_bytes(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
