@@ -4,6 +4,8 @@ It runs on the calling thread: it is tiny beside the matmuls around it, and a se
 The step is written S + β (e kᵀ − S), with e = v − S k, because rounding 1 − β would bias every step of a slow gate.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numba import njit
@@ -12,7 +14,7 @@ from torch import Tensor
 BLOCK = 64  # tokens per kept state; at r = 8 a block's recomputed states fit the L1 cache
 
 # Sums may be reordered into SIMD lanes, but NaN and infinity keep their meaning.
-_compile = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+_compile: Callable[[Callable], Callable] = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor, keep: bool) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ other states from it, because undoing a step would divide by 1 − 2β and 1 −
 
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +34,8 @@ def scan(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor) -> tuple[
     _check(*inputs)
     if q.is_cpu:
         return apply(_kernel("cpu"), *inputs)
+    if q.is_cuda and _has_triton():
+        return apply(_kernel("cuda"), *inputs)
     reads, final = apply(_kernel("cpu"), *(x.cpu() for x in inputs))
     return reads.to(q.device), final.to(q.device)
 
@@ -64,6 +67,11 @@ class _Scan(torch.autograd.Function):
 def _kernel(name: str) -> ModuleType:
     # numba and triton are slow to import, and a process needs at most one of them.
     return import_module(f"memtool.deltamem.scan.{name}")
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor) -> None:
