@@ -1,0 +1,83 @@
+"""What `write-memory` reads: files, folders and stdin, each as the messages to write."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from memtool.data.episodes import Message, Messages
+from memtool.data.extract import document_text
+from memtool.data.folders import walk
+from memtool.data.json_rows import json_rows
+from memtool.data.raw import MAX_DOCUMENT_BYTES, STDIN, Unreadable, label, read_bytes, tidy
+from memtool.data.rows import JSON_START, checked
+from memtool.data.turns import conversation, is_conversation, typed_transcript
+from memtool.errors import MemtoolError
+from memtool.progress import Progress, silent
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str  # never an absolute path, since a memory records it
+    messages: Messages
+
+    @property
+    def digest(self) -> str:
+        """Of the text as read, so that a file which was only renamed or saved another way is known again."""
+        return hashlib.sha256(json.dumps(self.messages).encode()).hexdigest()
+
+
+def read_documents(names: Sequence[str], progress: Progress = silent) -> tuple[list[Document], list[str]]:
+    """The documents in the order given, and a line for each file that was left out."""
+    left_out: list[Unreadable] = []
+    documents: dict[str, Document] = {}
+    for name in dict.fromkeys(names):
+        for source, document in _documents(name, left_out, progress):
+            first = documents.setdefault(document.digest, document)
+            if first is not document:
+                left_out.append(Unreadable(label(source), f"the same text as {first.name}"))
+    if not documents:
+        reasons = "".join(f"\nLeft out {problem}" for problem in left_out[:5])
+        more = f"\n{len(left_out) - 5} more were left out." if len(left_out) > 5 else ""
+        raise MemtoolError(f"There is nothing to write in {', '.join(names) or 'no files'}.{reasons}{more}")
+    return list(documents.values()), [str(problem) for problem in left_out]
+
+
+def _documents(name: str, left_out: list[Unreadable], progress: Progress) -> Iterator[tuple[str, Document]]:
+    if not name:  # as from an unset shell variable; it would mean the working folder
+        raise MemtoolError("A file name is empty.")
+    path = Path(name).expanduser()
+    if name == STDIN or not path.is_dir():
+        yield name, _read(name, PurePath(label(name)).name)
+        return
+    files = list(walk(path, left_out.append))
+    for done, file in enumerate(files, 1):
+        try:
+            yield str(file), _read(str(file), (path.resolve().name / file.relative_to(path)).as_posix())
+        except Unreadable as problem:
+            left_out.append(problem)
+        progress(f"Reading {name}", done, len(files))
+    if not files:
+        left_out.append(Unreadable(name, "no file to read in this folder"))
+
+
+def _read(source: str, name: str) -> Document:
+    text = document_text(read_bytes(source, MAX_DOCUMENT_BYTES), label(source))
+    messages = _json_transcript(text, label(source)) or typed_transcript(text) or (Message("user", text),)
+    return Document(tidy(name), messages)
+
+
+def _json_transcript(text: str, name: str) -> Messages:
+    """The messages of JSON that starts with a conversation. Any other JSON is written as the text that it is."""
+    if not JSON_START.match(text):
+        return ()
+    messages: list[Message] = []
+    for row in checked(json_rows(text, name)):
+        if is_conversation(row):
+            messages += conversation(row, any_speaker=True)
+        elif messages:
+            raise row.error("not a conversation, unlike the rows before it")
+        else:
+            return ()
+    return tuple(messages)

@@ -1,0 +1,92 @@
+"""The text of a document: plain, HTML, PDF or DOCX."""
+
+import io
+import logging
+import re
+import warnings
+import zipfile
+from pathlib import PurePath
+
+from memtool.data.raw import MAX_DOCUMENT_BYTES, Unreadable, check_chars, decode, tidy
+from memtool.errors import MemtoolError, first_line
+
+log = logging.getLogger(__name__)
+_PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)", re.IGNORECASE)
+_NOT_PROSE = "script, style, template, noscript, svg, nav, [hidden]"
+_DECORATION = ["a", "img", "b", "strong", "i", "em"]
+_LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
+
+
+def document_text(content: bytes, name: str) -> str:
+    """The kind is taken from the content where it shows there, since stdin has no name."""
+    suffix = PurePath(name).suffix.lower()
+    try:
+        if not content:
+            text = ""
+        elif suffix == ".pdf" or content.startswith(b"%PDF-"):
+            text = _pdf(content, name)
+        elif suffix == ".docx" or (not suffix and content.startswith(b"PK\x03\x04")):
+            text = _docx(content, name)
+        elif suffix in (".html", ".htm", ".xhtml") or _PAGE_START.match(content):
+            text = _html(content)
+        elif content.startswith(rb"{\rtf"):
+            raise Unreadable(name, "rich text (RTF) is not read. Save it as plain text or DOCX")
+        else:
+            text = decode(content, name)
+    except MemtoolError:
+        raise
+    except RecursionError:
+        raise Unreadable(name, "its elements are nested too deeply. Save it as plain text") from None
+    except Exception as error:  # the parsers raise almost any type on a damaged file
+        raise Unreadable(name, f"damaged, encrypted or not what its name says ({first_line(error)})") from error
+    check_chars(len(text), name)
+    if not (text := tidy(text)):
+        raise Unreadable(name, "holds no text")
+    return text
+
+
+def _html(markup: bytes | str) -> str:
+    """Markdown keeps headings, lists and table rows apart. Link targets and emphasis would only use up memory."""
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
+
+    with warnings.catch_warnings(action="ignore"):  # about XHTML, and about text that looks like a file name
+        page = BeautifulSoup(markup, "lxml")
+    for element in page.select(_NOT_PROSE):
+        element.clear()
+    if page.title:
+        page.title.name = "p"  # else it runs into the first line
+    converter = MarkdownConverter(
+        strip=_DECORATION,
+        heading_style="atx",
+        bullets="-",
+        escape_asterisks=False,
+        escape_underscores=False,
+        table_infer_header=True,
+    )
+    return converter.convert_soup(page)
+
+
+def _docx(content: bytes, name: str) -> str:
+    import mammoth
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        unpacked = sum(part.file_size for part in archive.infolist() if part.filename.endswith((".xml", ".rels")))
+    if unpacked > MAX_DOCUMENT_BYTES:
+        raise Unreadable(name, f"unpacks to more than the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB. Split it")
+    return _html(mammoth.convert_to_html(io.BytesIO(content), convert_image=lambda image: []).value)
+
+
+def _pdf(content: bytes, name: str) -> str:
+    import pypdf
+
+    logging.getLogger("pypdf").setLevel(logging.ERROR)  # it reports each flaw that it mends
+    try:
+        pages = [page.extract_text().strip() for page in pypdf.PdfReader(io.BytesIO(content)).pages]
+    except pypdf.errors.FileNotDecryptedError:
+        raise Unreadable(name, "needs a password. Save a copy without one") from None
+    if not any(pages):
+        raise Unreadable(name, "its pages hold no text, as in a scan. Run OCR on it first")
+    if blank := pages.count(""):
+        log.warning("%s: %d of its %d pages hold no text. Scanned pages need OCR first.", name, blank, len(pages))
+    return "\n\n".join(filter(None, pages)).translate(_LIGATURES)

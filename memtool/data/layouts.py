@@ -1,0 +1,186 @@
+"""What a row holds, recognised by its keys: a conversation, or a context with its questions, if it has any."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from memtool.data.episodes import Message, Messages
+from memtool.data.fields import ANSWER, CHAT, PROMPT, QUESTION, REPLY, TEXT, Row
+from memtool.data.text import split_text
+from memtool.data.turns import as_turns, conversation, is_conversation, is_turn
+
+QASPER_CHUNK_CHARS = 800  # about the 190 tokens of the δ-mem paper's turns
+_MATERIAL_END = re.compile(r"Now the (?:second )?(?:paper|material|book|review guideline) ends\.")  # LongAlpaca's
+_LAYOUTS = "messages; conversations; instruction and output; prompt and completion; context, question and answer; text"
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answers: tuple[str, ...]  # each is right; training uses the first
+
+
+@dataclass(frozen=True)
+class Passage:
+    context: Messages
+    questions: tuple[Question, ...]
+    where: str
+    episode_per_question: bool = False  # as the QASPER and bAbI protocols count
+
+
+@dataclass(frozen=True)
+class Chat:
+    context: Messages
+    dialogue: Messages  # the system turn and the last exchange; empty if nothing was answered
+    where: str
+
+
+def recognise(row: Row) -> Iterator[Passage | Chat]:
+    if is_conversation(row):
+        yield _chat(row, _stored_turns(row))
+    elif row.key(["full_text"]) and row.key(["qas"]):
+        yield _qasper(row)
+    elif row.key(["paragraphs"]) and not row.key(QUESTION):
+        yield from map(_passage, row.children("paragraphs"))
+    elif row.key(QUESTION) and not (row.get(*PROMPT) and not row.get(*QUESTION)):
+        yield _passage(row)
+    elif row.key((*PROMPT, "input")) and row.key(REPLY):
+        yield _instruction(row)
+    elif row.key(TEXT) and not row.key(ANSWER + PROMPT + REPLY):
+        yield _passage(row)
+    else:
+        keys = ", ".join(repr(key[:40]) for key in list(row.fields)[:8]) or "none"
+        raise row.error(f"no known layout has these keys: {keys}.\nA row needs one of: {_LAYOUTS}")
+
+
+# Conversations
+
+
+def _stored_turns(row: Row) -> Messages:
+    """Up to the last turn that is to be learnt: a weight of 0 marks a reply as a bad example."""
+    if not row.key(CHAT):
+        return conversation(row)
+    turns = row.children(*CHAT)
+    while turns and turns[-1].get("weight", "loss_weight") == 0:
+        turns.pop()
+    return as_turns(turns)
+
+
+def _instruction(row: Row) -> Chat:
+    prompt = _messages(row, "user", *PROMPT, "input")
+    material = _messages(row, "user", "input", *TEXT) if row.get(*PROMPT) else ()
+    history = []
+    for pair in row.items("history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise row.error("'history' should hold pairs of a prompt and a reply")
+        history += [
+            Message(role, row.as_text(said, "history")) for role, said in zip(("user", "assistant"), pair, strict=True)
+        ]
+    reply = _messages(row, "assistant", *REPLY)
+    if not prompt or not reply:
+        return Chat((), (), row.where)
+    if reply[0].role != "assistant":  # preference data repeats the prompt in 'chosen'
+        return _chat(row, reply)
+    return _chat(row, (*history, *prompt, *reply), material)
+
+
+def _chat(row: Row, messages: Messages, material: Messages = ()) -> Chat:
+    """Earlier turns are the context, and the last exchange, with any tool calls inside it, is the dialogue."""
+    prompts = [message.content for message in messages if message.role == "system"] or [row.text("system")]
+    system = (Message("system", "\n\n".join(prompts)),) if prompts[0] else ()
+    turns = [message for message in messages if message.role != "system"]
+    while turns and turns[-1].role != "assistant":
+        turns.pop()
+    start = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
+    if start is None:
+        return Chat((), (), row.where)
+    context, (prompt, *replies) = (*turns[:start], *material), turns[start:]
+    if not context:
+        context, prompt = _split_prompt(prompt.content)
+    return Chat(context, (*system, prompt, *replies), row.where)
+
+
+def _split_prompt(text: str) -> tuple[Messages, Message]:
+    """A lone prompt often brings its own material. All but its last paragraph is then what there is to remember."""
+    ends = [match.end() for match in _MATERIAL_END.finditer(text) if match.end() < len(text)]
+    cut = ends[-1] if ends else text.rfind("\n\n") if "\n\n" in text else text.find("\n")
+    if cut < 0:
+        return (), Message("user", text)
+    return (Message("user", text[:cut].strip()),), Message("user", text[cut:].strip())
+
+
+def _messages(row: Row, role: str, *names: str) -> Messages:
+    """A text, a list of paragraphs, HotpotQA's titled paragraphs, or messages."""
+    items = row.items(*names)
+    if items and is_turn(items[0]):
+        return as_turns(row.children(*names))
+    text = "\n\n".join(filter(None, (_paragraph(row, item, row.key(names)) for item in items)))
+    return (Message(role, text),) if text else ()
+
+
+def _paragraph(row: Row, item: Any, key: str | None) -> str:
+    if isinstance(item, list) and len(item) == 2 and isinstance(item[1], list):
+        item = {"title": item[0], "sentences": item[1]}
+    if isinstance(item, dict) and (titled := Row.of(item, row.where)).key(("sentences", *TEXT)):
+        body = " ".join(row.as_text(sentence, key) for sentence in titled.items("sentences", *TEXT))
+        return f"{titled.text('title')}\n{body}".strip()
+    return row.as_text(item, key)
+
+
+# Questions
+
+
+def _passage(row: Row) -> Passage:
+    asked, key = row.items(*QUESTION), row.key(QUESTION)
+    if asked and isinstance(asked[0], dict):
+        questions = [_question(child) for child in row.children(*QUESTION)]
+    elif isinstance(row.get(*QUESTION), list):
+        answers = row.items(*ANSWER)
+        if len(answers) != len(asked):
+            raise row.error(f"{len(asked)} questions but {len(answers)} answers. Give each question its answer")
+        pairs = zip(asked, answers, strict=True)
+        questions = [Question(row.as_text(text, key), _answers(row, answer)) for text, answer in pairs]
+    else:
+        questions = [_question(row)] if key else []
+    return Passage(_messages(row, "user", *TEXT, "input"), tuple(questions), row.where, "supporting_ids" in row.fields)
+
+
+def _question(row: Row) -> Question:
+    if not row.key(QUESTION) or not row.key(ANSWER):
+        raise row.error(
+            f"there is no '{'answer' if row.key(QUESTION) else 'question'}'. Add it, or mend the key's name"
+        )
+    return Question(row.text(*QUESTION), _answers(row, row.get(*ANSWER)))
+
+
+def _answers(row: Row, value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict) and (inner := Row.of(value, row.where)).key(("text", "answer", "value", "input_text")):
+        return _answers(row, inner.get("text", "answer", "value", "input_text"))
+    if isinstance(value, list):
+        return tuple(dict.fromkeys(answer for item in value for answer in _answers(row, item)))
+    return tuple(filter(None, [row.as_text(value, "answer")]))
+
+
+def _qasper(row: Row) -> Passage:
+    parts = [row.text("title"), row.text("abstract")]
+    for section in row.children("full_text"):
+        parts += [
+            section.text("section_name"),
+            *(row.as_text(item, "paragraphs") for item in section.items("paragraphs")),
+        ]
+    chunks = split_text("\n\n".join(filter(None, parts)), QASPER_CHUNK_CHARS)
+    questions = []
+    for entry in row.children("qas"):
+        answers = (_qasper_answer(answer) for each in entry.children("answers") for answer in each.children("answer"))
+        # Where annotators disagree, training should see an answer.
+        ordered = sorted(dict.fromkeys(filter(None, answers)), key=lambda answer: answer == "Unanswerable")
+        questions.append(Question(entry.text("question"), tuple(ordered)))
+    return Passage(tuple(Message("user", chunk) for chunk in chunks), tuple(questions), row.where, True)
+
+
+def _qasper_answer(answer: Row) -> str:
+    if answer.get("unanswerable"):
+        return "Unanswerable"
+    spans = ", ".join(_answers(answer, answer.get("extractive_spans")))
+    return spans or answer.text("free_form_answer") or answer.text("yes_no").capitalize()

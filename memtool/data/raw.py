@@ -1,0 +1,76 @@
+"""A user's file as bytes and as text, and the limits on what is read."""
+
+import json
+import re
+import sys
+import unicodedata
+from pathlib import Path
+
+from memtool.errors import MemtoolError
+
+STDIN = "-"
+MAX_DATA_BYTES = 2 * 2**30  # LongAlpaca-12k is 0.5 GB
+MAX_DOCUMENT_BYTES = 256 * 2**20
+MAX_CHARS = 50_000_000  # in one row or document; about 12 million tokens
+MAX_DEPTH = 64
+
+_LINE_END = re.compile(r"\r\n?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Unreadable(MemtoolError):
+    """A file or row that cannot be used, and why. Inside a folder, such a document is left out."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name}: {reason}.")
+
+
+def label(source: str) -> str:
+    return "stdin" if source == STDIN else source
+
+
+def read_bytes(source: str, limit: int) -> bytes:
+    too_large = Unreadable(label(source), f"larger than the limit of {limit // 2**20:,} MiB. Split it")
+    try:
+        if source == STDIN:
+            content = sys.stdin.buffer.read(limit + 1)
+        else:
+            path = Path(source).expanduser()
+            size = path.stat().st_size
+            if size > limit:
+                raise too_large
+            with path.open("rb") as file:
+                content = file.read(size or limit + 1)  # a pipe has no size
+    except FileNotFoundError:
+        raise Unreadable(source, "no such file or folder") from None
+    except OSError as error:
+        raise Unreadable(label(source), f"cannot be read ({error.strerror})") from error
+    if len(content) > limit:
+        raise too_large
+    return content
+
+
+def decode(content: bytes, name: str) -> str:
+    """Unicode in any of its encodings. A legacy code page cannot be told from another, so it is refused."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        if b"\0" not in content:
+            line = content.count(b"\n", 0, error.start) + 1
+            raise Unreadable(name, f"line {line} is not UTF-8. Save the file as UTF-8") from None
+        text = "\0"
+    if "\0" in text:
+        raise Unreadable(name, "a binary file, not text. Save it as text, CSV, PDF or DOCX")
+    return _LINE_END.sub("\n", text)
+
+
+def tidy(text: str) -> str:
+    """One spelling for text that looks the same. Half an emoji, as scraped JSON has, would stop a tokenizer."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
+    return _LINE_END.sub("\n", text).strip()
+
+
+def check_chars(count: int, where: str) -> None:
+    if count > MAX_CHARS:
+        raise Unreadable(where, f"longer than the limit of {MAX_CHARS:,} characters. Split it")

@@ -1,0 +1,137 @@
+"""The one reader behind `--data`: episodes to train on, questions to evaluate on, and raw rows.
+
+A row that is malformed stops the run, named by file and line. One that is merely of no use is counted.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from memtool.data.episodes import Episode, Messages, exchange
+from memtool.data.fields import Row
+from memtool.data.folders import walk
+from memtool.data.layouts import Chat, Passage, Question, recognise
+from memtool.data.raw import Unreadable, label
+from memtool.data.rows import DATA_SUFFIXES, EVALUATION_SPLITS, TRAINING_SPLITS, read_rows
+from memtool.data.self_supervised import self_supervised
+from memtool.errors import MemtoolError
+
+__all__ = ["Passage", "Question", "Row", "read_episodes", "read_passages", "read_rows"]
+log = logging.getLogger(__name__)
+
+
+class _LeftOut:
+    """Counts by reason, and remembers the first place of each so that it can be looked up."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, reason: str, where: str) -> None:
+        self._counts[reason] += 1
+        self._first.setdefault(reason, where)
+
+    def counter(self) -> Counter[str]:
+        return Counter({f"{reason} (first: {self._first[reason]})": count for reason, count in self._counts.items()})
+
+    def nothing_in(self, source: str, wanted: str) -> MemtoolError:
+        reasons = "; ".join(f"{count} with {reason}" for reason, count in self.counter().items())
+        return MemtoolError(f"{label(source)} holds no {wanted}" + (f". Left out: {reasons}." if reasons else "."))
+
+
+def read_episodes(sources: Sequence[str]) -> tuple[list[Episode], Counter[str]]:
+    """The sources' episodes, evenly mixed so that any first part has its share of each, and what was left out."""
+    placed: list[tuple[float, Episode]] = []
+    counts: Counter[str] = Counter()
+    for source in sources:
+        left_out = _LeftOut()
+        episodes = [
+            each for record in _records(source, TRAINING_SPLITS, left_out) for each in _episodes(record, left_out)
+        ]
+        if not episodes:
+            raise left_out.nothing_in(source, "rows to train on")
+        placed += [(index / len(episodes), episode) for index, episode in enumerate(episodes)]
+        counts += left_out.counter()
+    return [episode for _, episode in sorted(placed, key=lambda pair: pair[0])], counts
+
+
+def read_passages(sources: Sequence[str]) -> tuple[list[Passage], Counter[str]]:
+    """Contexts, each with its questions and all their gold answers, and what was left out."""
+    passages: list[Passage] = []
+    counts: Counter[str] = Counter()
+    for source in sources:
+        left_out, before = _LeftOut(), len(passages)
+        for record in _records(source, EVALUATION_SPLITS, left_out):
+            if isinstance(record, Chat):
+                prompt = next(message.content for message in record.dialogue if message.role == "user")
+                record = Passage(record.context, (Question(prompt, (record.dialogue[-1].content,)),), record.where)
+            if record.context and record.questions:
+                passages.append(record)
+            else:
+                left_out.add("no context" if record.questions else "no question", record.where)
+        if len(passages) == before:
+            raise left_out.nothing_in(source, "rows with a context, a question and an answer")
+        counts += left_out.counter()
+    return passages, counts
+
+
+def _episodes(record: Passage | Chat, left_out: _LeftOut) -> list[Episode]:
+    if isinstance(record, Chat):
+        return [Episode(record.context, (record.dialogue,))]
+    dialogues = tuple(exchange(question.text, question.answers[0]) for question in record.questions)
+    if record.episode_per_question and dialogues:
+        return [Episode(record.context, (dialogue,)) for dialogue in dialogues]
+    if dialogues:
+        return [Episode(record.context, dialogues)]
+    episodes = list(self_supervised("\n\n".join(message.content for message in record.context)))
+    if not episodes:
+        left_out.add("no sentence to ask for", record.where)
+    return episodes
+
+
+def _records(source: str, splits: Sequence[str], left_out: _LeftOut) -> list[Passage | Chat]:
+    """Rows that repeat a context become one passage, so that it is written once for all its questions."""
+    records: list[Passage | Chat] = []
+    asked: dict[Messages, tuple[int, list[Question]]] = {}
+    for record in (each for row in _rows(source, splits) for each in recognise(row)):
+        if isinstance(record, Chat):
+            if record.dialogue:
+                records.append(record)
+            else:
+                left_out.add("no prompt and reply", record.where)
+            continue
+        usable = [question for question in record.questions if question.text and question.answers]
+        for question in record.questions:
+            if not question.text or not question.answers:
+                left_out.add("no answer" if question.text else "no question", record.where)
+        if record.questions and not usable:
+            continue
+        if usable and record.context and not record.episode_per_question:
+            index, questions = asked.setdefault(record.context, (len(records), []))
+            questions += usable
+            if index < len(records):
+                continue
+        records.append(replace(record, questions=tuple(usable)))
+    for index, questions in asked.values():
+        records[index] = replace(records[index], questions=tuple(questions))  # type: ignore[call-arg]
+    return records
+
+
+def _rows(source: str, splits: Sequence[str]) -> Iterator[Row]:
+    folder = Path(source).expanduser()
+    if not source or not folder.is_dir():
+        yield from read_rows(source, splits)
+        return
+    for path in walk(folder, _report):
+        try:
+            yield from read_rows(str(path))
+        except Unreadable as problem:
+            if path.suffix.lower() in DATA_SUFFIXES:  # half a data file must not pass for the whole
+                raise
+            _report(problem)
+
+
+def _report(problem: Unreadable) -> None:
+    log.warning("Left out %s", problem)

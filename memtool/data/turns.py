@@ -1,0 +1,103 @@
+"""Conversations, in the layouts of training sets, of chat services' exports and of typed transcripts."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from memtool.data.episodes import Message, Messages
+from memtool.data.fields import CHAT, ROLE, SAID, Row, key_name
+
+_SPEAKERS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "you", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "claude", "bing", "bard", "model", "ai", "bot"),
+    "tool": ("tool", "function", "observation", "function_response", "ipython"),
+}
+_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names} | {"function_call": "assistant"}
+_LABELS = "system|user|human|you|assistant|chatgpt|claude|ai"
+_LABEL = re.compile(rf"^(?:#+ )?(?:\*\*)?({_LABELS})(?: said)?(?::\*\*|\*\*:|:)", re.IGNORECASE | re.MULTILINE)
+_CALLS = ("tool_calls", "function_call")
+
+
+def is_turn(value: Any) -> bool:
+    keys = set(map(key_name, value)) if isinstance(value, Mapping) else set()
+    return not keys.isdisjoint(ROLE) and not keys.isdisjoint(SAID + _CALLS)
+
+
+def is_conversation(row: Row) -> bool:
+    return isinstance(row.get(*CHAT), list) or (isinstance(row.get("mapping"), dict) and "current_node" in row.fields)
+
+
+def conversation(row: Row, any_speaker: bool = False) -> Messages:
+    turns = row.children(*CHAT) if row.key(CHAT) else _shown_branch(row)
+    return as_turns(turns, any_speaker)
+
+
+def as_turns(turns: list[Row], any_speaker: bool = False) -> Messages:
+    """With `any_speaker`, what a person with a name says is a user message that starts with the name."""
+    messages = []
+    for turn in turns:
+        speaker = turn.text(*ROLE)
+        role, said = _ROLES.get(speaker.casefold()), _said(turn)
+        if not speaker or not turn.key(SAID + _CALLS):
+            raise turn.error("a message needs 'role' and 'content', or 'from' and 'value'")
+        if role is None and not any_speaker:
+            raise turn.error(f"unknown role {speaker[:40]!r}. The roles are {', '.join(_SPEAKERS)}")
+        if said:
+            messages.append(Message(role, said) if role else Message("user", f"{speaker}: {said}"))
+    return tuple(messages)
+
+
+def typed_transcript(text: str) -> Messages | None:
+    """A text that opens with a label such as `User:` and has both sides. One that quotes a chat stays a text."""
+    if not _LABEL.match(text):
+        return None
+    pieces = _LABEL.split(text)
+    turns = zip(pieces[1::2], map(str.strip, pieces[2::2]), strict=True)
+    messages = tuple(Message(_ROLES[speaker.casefold()], said) for speaker, said in turns if said)
+    return messages if {"user", "assistant"} <= {message.role for message in messages} else None
+
+
+def _said(turn: Row) -> str:
+    parts = [_part(turn, turn.get(*SAID)), *(_as_json(call.get("function", call)) for call in _calls(turn))]
+    return "\n".join(filter(None, parts))
+
+
+def _calls(turn: Row) -> list[dict[str, Any]]:
+    return [call.fields for call in turn.children(*_CALLS)]
+
+
+def _part(turn: Row, part: Any) -> str:
+    """Text and tool traffic. Images, audio and a model's reasoning are not part of what was said."""
+    if isinstance(part, list):
+        return "\n".join(filter(None, (_part(turn, each) for each in part)))
+    if not isinstance(part, dict):
+        return turn.as_text(part, "content")
+    inner = Row.of(part, turn.where)
+    kind = inner.text("type", "content_type")
+    if kind == "tool_use":
+        return _as_json({"name": inner.get("name"), "arguments": inner.get("input")})
+    if re.search("image|audio|video|file|thinking|thought|reasoning", kind):
+        return ""
+    if inner.key(SAID):
+        return _part(turn, inner.get(*SAID))
+    return "" if kind else _as_json(part)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _shown_branch(row: Row) -> list[Row]:
+    """ChatGPT exports a tree of every edit and retry. What the person last saw leads up from `current_node`."""
+    nodes, node_id, turns = dict(row.get("mapping")), row.text("current_node"), []
+    while node_id in nodes:
+        node = Row.of(nodes.pop(node_id), f"{row.where}, message {node_id}")
+        for message in node.children("message"):
+            authors = message.children("author")
+            turns += [
+                Row({"role": author.get("role"), "content": message.get("content")}, node.where) for author in authors
+            ]
+        node_id = node.text("parent")
+    return turns[::-1]
