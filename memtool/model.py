@@ -252,6 +252,10 @@ class MemoryModel(ABC):
     ) -> list[list[int]]:
         """Each reply's ids, cut before its end token."""
 
+    def relative_rates(self) -> dict[str, float]:
+        """Factors on the learning rate, for the tensors that need one."""
+        return {}
+
     def calibrate(self, seed: int, progress: Progress) -> None:  # noqa: B027
         """Fit, before the first step of the first run, whatever is not trained by gradient."""
 

@@ -6,7 +6,7 @@ what a message says, and a control token that someone typed is encoded as ordina
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
@@ -44,13 +44,15 @@ class ChatFormat:
         self._control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
         text, spans = self._render([*exchange("a", "b"), Message("user", "c")], reply_next=True)
-        between, self._reply_header = text[spans[1][1] : spans[2][0]], text[spans[2][1] :]
-        end = self._control.search(between)
-        if end is None:
-            end_token, self._user_header = tokenizer.eos_token, between
-        else:
-            end_token, self._user_header = end[0], between[end.end() :]
-        self.end_id: int = tokenizer.convert_tokens_to_ids(end_token)
+        after_user, after_reply = text[spans[0][1] : spans[1][0]], text[spans[1][1] : spans[2][0]]
+        user_footer, reply_footer = (self._footer(between) for between in (after_user, after_reply))
+        self._user_header, self._reply_header = after_reply[len(reply_footer) :], text[spans[2][1] :]
+        end = self._control.search(reply_footer)
+        self.end_id: int = tokenizer.convert_tokens_to_ids(end[0] if end else tokenizer.eos_token)
+        self.reply_footer: list[int] = [self.end_id, *self.plain(reply_footer[end.end() :] if end else reply_footer)]
+        closing = self._control.search(user_footer)
+        self._footers = [self.reply_footer] + ([self._encode(user_footer[closing.start() :], [])[0]] if closing else [])
+        self.closing_ids: frozenset[int] = frozenset(footer[0] for footer in self._footers)
         self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
         self.pad_id: int = self.end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
@@ -64,11 +66,11 @@ class ChatFormat:
         return self._encode(text, spans.values())[0]
 
     def follow_up(self, text: str) -> list[int]:
-        """What follows a reply's end token when the user goes on. Appending it never rewrites earlier turns."""
+        """What follows `reply_footer` when the user goes on. Appending it never rewrites earlier turns."""
         start = len(self._user_header)
         return self._encode(self._user_header + text + self._reply_header, [(start, start + len(text))])[0]
 
-    def dialogue(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+    def dialogue(self, messages: Sequence[Message], cut_short: Container[str] = ()) -> tuple[list[int], list[int]]:
         """Ids as a chat builds them turn by turn, and labels: each reply and its end token, else IGNORE."""
         ids: list[int] = []
         labels: list[int] = []
@@ -77,10 +79,13 @@ class ChatFormat:
             if message.role != "assistant":
                 pending.append(message)
             elif pending:
-                prompt = self.follow_up("\n\n".join(m.content for m in pending)) if ids else self.prompt(pending)
+                said = "\n\n".join(each.content for each in pending)
+                prompt = self.reply_footer[1:] + self.follow_up(said) if ids else self.prompt(pending)
                 reply = [*self.plain(message.content), self.end_id]
                 ids += prompt + reply
                 labels += [IGNORE] * len(prompt) + (reply if message.content.strip() else [IGNORE] * len(reply))
+                if message.content in cut_short:
+                    labels[-1] = IGNORE
                 pending = []
         return ids, labels
 
@@ -89,16 +94,23 @@ class ChatFormat:
         text, spans = self._render(messages, reply_next=False)
         ids, offsets = self._encode(text, spans.values())
         numbers, bounds = list(spans), list(spans.values())
-        ends = []  # a message ends after its closing control token and the white space behind it
-        for (_, stop), (following, _) in pairwise(bounds):
-            closing = self._control.search(text, stop, following)
-            ends.append(following - len(text[closing.end() if closing else stop : following].lstrip()))
+        ends = [stop + len(self._footer(text[stop:following])) for (_, stop), (following, _) in pairwise(bounds)]
         owners = [bisect_right(ends, start) for start, _ in offsets]
         inside = [stop > bounds[i][0] and start < bounds[i][1] for i, (start, stop) in zip(owners, offsets, strict=True)]
         return Transcript(ids, [numbers[i] for i in owners], inside)
 
+    def message_ends(self, ids: Sequence[int]) -> list[bool]:
+        """Which tokens end a message, where only ids are known."""
+        ids = list(ids)
+        return [any(ids[max(0, stop - len(f)) : stop] == f for f in self._footers) for stop in range(1, len(ids) + 1)]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _footer(self, between: str) -> str:
+        """Of the text between two contents, what ends the first message: a control token and the space behind it."""
+        closing = self._control.search(between)
+        return between[: len(between) - len(between[closing.end() if closing else 0 :].lstrip())]
 
     def _render(self, messages: Sequence[Message], reply_next: bool) -> tuple[str, dict[int, Span]]:
         """The rendered text, and where in it each message's content lies."""

@@ -24,6 +24,7 @@ class Episode:
 
     context: Messages
     dialogues: tuple[Messages, ...]
+    cut_short: frozenset[str] = frozenset()  # replies that were not finished, and so must not teach the model to stop
 
 
 def exchange(prompt: str, reply: str) -> Messages:

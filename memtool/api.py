@@ -1,0 +1,114 @@
+"""Finding adapters, and putting one on its backbone."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtool import hub
+from memtool.adapter import MANIFEST, WEIGHTS, Adapter
+from memtool.backbones.loading import Checkpoint, locate
+from memtool.errors import MemtoolError
+from memtool.memory import Memory
+from memtool.methods import METHODS, config_class, model_class
+from memtool.model import MemoryModel, check_belongs
+from memtool.settings import Loading, MethodConfig
+
+DEFAULT_ADAPTER = "adapter"
+Name = str | os.PathLike[str]
+
+
+def open_adapter(name: Name) -> Adapter:
+    """Read an adapter, ours or in the layout of a paper's authors, from a folder or the Hub. No backbone is loaded."""
+    name = os.fspath(name)
+    markers = {config.released_marker: method for method, config in METHODS.items()}
+    if hub.is_hub_id(name):
+        folder, location = hub.download(name, [MANIFEST, WEIGHTS, *markers, "*_adapter.pt"])
+    else:
+        folder = Path(name).expanduser()
+        location = str(folder.resolve())
+    if (folder / MANIFEST).is_file():
+        return Adapter.open(folder, location)
+    for marker, method in markers.items():
+        if (folder / marker).is_file():
+            return model_class(method).import_released(folder, location)
+    if any(folder.glob("checkpoint-*")):
+        raise MemtoolError(f"The training run in {name} has not finished. Go on with `memtool train ... --resume`.")
+    raise MemtoolError(f"There is no adapter at {name}. Make one with `memtool train`, or name one with --adapter.")
+
+
+def adapter_for(path: Path, named: Name | None) -> Adapter:
+    """The adapter that is named, else the one that the memory file at `path` records, else ./adapter."""
+    if not path.exists():
+        return open_adapter(named or DEFAULT_ADAPTER)
+    memory = Memory.open(path)
+    places = [named] if named else [*memory.adapter_locations, DEFAULT_ADAPTER]
+    mismatch = None
+    for place in places:
+        if named or Path(place).is_dir() or hub.is_hub_id(str(place)):
+            try:
+                adapter = open_adapter(place)
+                check_belongs(memory, adapter, str(path))
+                return adapter
+            except MemtoolError as error:
+                mismatch = mismatch or error
+    recorded = memory.adapter_locations[-1] if memory.adapter_locations else "a place that it does not record"
+    raise mismatch or MemtoolError(f"The adapter of {path} was at {recorded}. Say where it is now with --adapter.")
+
+
+def check_usable(adapter: Adapter) -> None:
+    if not adapter.trained and not config_class(adapter.method).works_untrained:
+        raise MemtoolError(
+            f"The adapter {adapter.location} is untrained, so its memories would hold nothing. "
+            f"Train it first: memtool train {adapter.method} --adapter {adapter.location} -o {adapter.location}"
+        )
+
+
+def backbone_of(adapter: Adapter, moved_to: Name | None) -> Checkpoint:
+    name = os.fspath(moved_to) if moved_to else adapter.backbone
+    return locate(name, adapter.revision if name == adapter.backbone else None)
+
+
+def build(config: MethodConfig, checkpoint: Checkpoint, loading: Loading, seed: int = 0) -> MemoryModel:
+    """A backbone with a new adapter, whose weights depend on `seed` alone."""
+    kind = model_class(config.method)
+    backbone = kind.load_backbone(checkpoint, loading)
+    with torch.random.fork_rng([backbone.device] if backbone.device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        return kind(backbone, config)
+
+
+def _loading(device: Any, dtype: Any, load_in_4bit: bool) -> Loading:
+    return Loading(device, dtype and str(dtype).removeprefix("torch."), load_in_4bit)  # type: ignore[arg-type]
+
+
+def load(
+    adapter: Name | Adapter = DEFAULT_ADAPTER,
+    *,
+    backbone: Name | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    load_in_4bit: bool = False,
+) -> MemoryModel:
+    """An adapter, by folder or Hub id, on its backbone. `backbone` says where that is, if not where it was."""
+    loading = _loading(device, dtype, load_in_4bit)
+    stored = adapter if isinstance(adapter, Adapter) else open_adapter(adapter)
+    model = build(config_class(stored.method).of(stored.settings), backbone_of(stored, backbone), loading)
+    model.restore(stored)
+    return model
+
+
+def attach(
+    method: str,
+    backbone: Name | None = None,
+    *,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    load_in_4bit: bool = False,
+    **settings: Any,
+) -> MemoryModel:
+    """A backbone with an untrained adapter. `settings` are the method's; `save` writes the adapter to a folder."""
+    config, loading = config_class(method).of(settings), _loading(device, dtype, load_in_4bit)
+    return build(config, locate(os.fspath(backbone or config.default_backbone)), loading, seed)

@@ -1,0 +1,107 @@
+"""The settings of a δ-mem adapter."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from memtool.errors import MemtoolError
+from memtool.settings import Decoding, MethodConfig, option
+
+# Each name is a span of the depth.
+_DEPTHS = {"all": (0, 1), "front": (0, 1 / 3), "middle": (1 / 3, 2 / 3), "back": (2 / 3, 1), "upper": (1 / 2, 1)}
+_LAYER_LIST = re.compile(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*")
+# What a setting left open becomes: (in the paper, with the recall head).
+_OPEN = {
+    "rank": (8, 16),
+    "steer": (("q", "o"), ("q", "k", "v", "o")),
+    "layers": ("all", "upper"),
+    "gate_bias": (-1.5, -4.0),
+    "gate_penalty": (0.01, 0.0),
+    "steer_writes": (True, False),
+    "write_window": (8192, 512),
+}
+
+
+@dataclass(frozen=True)
+class DeltaMemDecoding(Decoding):
+    top_p: float = option(1.0, "When sampling, keep the likeliest tokens up to this probability.", low=0, high=1)
+    top_k: int = option(0, "When sampling, keep so many tokens; 0 keeps all.", low=0)
+    beams: int = option(1, "Search with so many beams.", low=1, high=64)
+    regime: Literal["state", "paper"] = option(
+        "state", "state: read the memory, and write what the user states. paper: write every token, replies too."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beams > 1 and self.temperature:
+            raise MemtoolError("Beam search does not sample. Give beams or a temperature, not both.")
+
+
+@dataclass(frozen=True)
+class DeltaMemConfig(MethodConfig):
+    method = "deltamem"
+    summary = "δ-mem: a small delta-rule state that steers a frozen causal model."
+    model_class = "memtool.deltamem.model:DeltaMem"
+    decoding = DeltaMemDecoding
+    default_backbone = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    works_untrained = False
+    released_marker = "delta_mem_config.json"
+
+    recall_head: bool = option(True, "Add the wide state that holds facts. Without it, every default is the paper's.")
+    writes: Literal["tsw", "ssw", "msw"] = option("tsw", "Write per token, per message, or per token to several states.")
+    state_heads: int = option(0, "States in a layer. Default: 4 for msw, else 1.", low=0, high=64)
+    rank: int | None = option(None, "A state is rank × rank. Default: 16; the paper's is 8.", low=1, high=128)
+    alpha: float = option(16.0, "Corrections are scaled by alpha / rank.", low=0)
+    steer: tuple[Literal["q", "k", "v", "o"], ...] | None = option(
+        None, "The projections to correct. Default: q,k,v,o; the paper's are q,o."
+    )
+    layers: str | None = option(
+        None, "all, front, middle, back (thirds), upper (half), or a list such as 0,4-7. Default: upper; the paper: all."
+    )
+    gate_bias: float | None = option(None, "Where the write gate's bias starts. Default: -4; the paper's is -1.5.")
+    gate_penalty: float | None = option(None, "Weight of (mean β − 0.05)². Default: 0; the paper's is 0.01.", low=0)
+    steer_writes: bool | None = option(None, "Steer the backbone while it writes. Default: only without recall head.")
+    write_window: int | None = option(
+        None, "Tokens that attend to each other while writing. Default: 512; the paper's is 8192.", low=2
+    )
+    max_context_tokens: int = option(8192, "Training writes at most the last so many tokens of a context.", low=1)
+    max_dialogue_tokens: int = option(512, "Training reads at most so many tokens of a dialogue.", low=2)
+    recall_width: int = option(1024, "The width of the recall head's keys.", low=8, high=16384)
+    recall_depths: tuple[float, ...] = option(
+        (0.07, 0.27, 0.53, 0.8, 1.0), "The hidden states that make a key, as fractions of the depth.", low=0, high=1
+    )
+    calibration_tokens: int = option(12000, "Tokens on which the keys' whitening is fitted.", low=16)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, choices in _OPEN.items():
+            if getattr(self, name) is None:
+                self._resolve(name, choices[self.recall_head])
+        self._resolve("state_heads", self.state_heads or (4 if self.writes == "msw" else 1))
+        self._resolve("steer", tuple(letter for letter in "qkvo" if letter in (self.steer or ())))
+        self._resolve("layers", str(self.layers).replace(" ", ""))
+        if not self.steer or not self.recall_depths:
+            raise MemtoolError("steer and recall_depths each need at least one entry.")
+        if self.layers not in _DEPTHS and not _LAYER_LIST.fullmatch(str(self.layers)):
+            raise MemtoolError(f"layers must be {', '.join(_DEPTHS)} or a list such as 0,4-7, not {self.layers!r}.")
+
+    def layer_numbers(self, depth: int) -> list[int]:
+        if self.layers in _DEPTHS:
+            start, stop = (round(share * depth) for share in _DEPTHS[self.layers])
+            numbers = set(range(start, stop))
+        else:
+            spans = [[int(end) for end in span.split("-")] for span in str(self.layers).split(",")]
+            numbers = {number for span in spans for number in range(span[0], span[-1] + 1)}
+        if not numbers or max(numbers) >= depth:
+            raise MemtoolError(f"layers '{self.layers}' does not fit this backbone, whose layers are 0 to {depth - 1}.")
+        return sorted(numbers)
+
+    def tapped_layers(self, depth: int) -> list[int]:
+        """The blocks whose outputs make the recall head's keys."""
+        return sorted({max(round(share * depth), 1) - 1 for share in self.recall_depths}) if self.recall_head else []
+
+    def training_defaults(self, on_gpu: bool) -> dict[str, Any]:
+        # On a CPU, one episode at a time is as fast as a batch, and has no padding.
+        size = {"steps": 600, "batch_size": 8} if on_gpu else {"steps": 200, "batch_size": 2, "micro_batch_size": 1}
+        rate = 4e-3 if self.recall_head else 2e-3
+        return {**size, "learning_rate": rate, "warmup": 0.05, "validation_episodes": 32 if on_gpu else 8}

@@ -1,0 +1,80 @@
+"""Cuts what is to be written into windows of bounded length, so that time is linear and memory is flat."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from memtool.data.chat_format import ChatFormat
+from memtool.data.episodes import Message
+from memtool.data.text import split_text
+
+MESSAGE_CHARS = 800  # about the 190 tokens of a turn in the paper's training
+_MESSAGES_AT_ONCE = 256
+_WRAPPED_LINE = re.compile(r"(?<=[^\n]{59}[^\n.!?:|])\n(?=[^\W\d]|\d++[^.)])")
+_LINE_START = re.compile(r"^(?=\S)", re.MULTILINE)
+_TITLES = frozenset({"Dr", "Mr", "Mrs", "Ms", "Prof", "St"})
+_WHITE_SPACE = str.maketrans("Ġ▁Ċ", "  \n")  # as vocabularies spell it
+
+
+@dataclass(frozen=True)
+class Window:
+    ids: list[int]
+    ends: list[bool]  # the last token of each message
+    said: list[bool]  # by a person or a document, not by the template or the model
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, span: slice) -> "Window":
+        return Window(self.ids[span], self.ends[span], self.said[span])
+
+
+def as_turns(messages: Sequence[Message]) -> list[Message]:
+    """A lone text becomes turns of the size that training uses. A conversation keeps its own."""
+    if len(messages) > 1:
+        return list(messages)
+    role, text = messages[0]
+    return [Message(role, piece) for piece in split_text(text, MESSAGE_CHARS)] if len(text) > MESSAGE_CHARS else [*messages]
+
+
+def for_recall(message: Message) -> Message:
+    """Undo hard wrapping, and put a space before each line: a word must have the tokens that it has in an answer."""
+    text = _WRAPPED_LINE.sub(" ", message.content.replace("\r\n", "\n").strip())
+    return Message(message.role, _LINE_START.sub(" ", text))
+
+
+def message_windows(chat: ChatFormat, messages: Sequence[Message], limit: int) -> Iterator[Window]:
+    for start in range(0, len(messages), _MESSAGES_AT_ONCE):
+        part = messages[start : start + _MESSAGES_AT_ONCE]
+        text = chat.transcript(part)
+        ends = [this != following for this, following in pairwise([*text.message, -1])]
+        said = [inside and part[n].role != "assistant" for inside, n in zip(text.is_content, text.message, strict=True)]
+        yield from _cut(Window(text.ids, ends, said), limit)
+
+
+def token_windows(chat: ChatFormat, ids: list[int], limit: int) -> Iterator[Window]:
+    return _cut(Window(ids, [*chat.message_ends(ids)[:-1], True], [True] * len(ids)), limit)
+
+
+def _cut(whole: Window, limit: int) -> Iterator[Window]:
+    """At the end of a message, unless that would leave a window less than half full."""
+    start = 0
+    while start < len(whole):
+        longest = min(start + limit, len(whole))
+        stop = next((stop for stop in range(longest, start + limit // 2, -1) if whole.ends[stop - 1]), longest)
+        yield whole[start:stop]
+        start = stop
+
+
+def sentence_numbers(chat: ChatFormat, ids: list[int]) -> list[int]:
+    """Counts sentences and lines. The stop in "3.5" or "Dr. Quinn" ends none."""
+    tokens = chat.tokenizer.convert_ids_to_tokens(ids)
+    pieces = ["", *((token or "").translate(_WHITE_SPACE).replace("<0x0A>", "\n") for token in tokens)]
+    starts = [
+        ("\n" in piece and "\n" not in before)
+        or piece.endswith(("。", "！", "？"))
+        or (piece.endswith((".", "!", "?", ";")) and after.startswith(" ") and before.strip() not in _TITLES)
+        for before, piece, after in zip(pieces, pieces[1:], pieces[2:], strict=False)
+    ]
+    return list(accumulate(starts, initial=0))

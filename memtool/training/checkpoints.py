@@ -1,0 +1,51 @@
+"""An unfinished run: DIR/checkpoint-STEP is an adapter that loads like any other, with the optimiser's state in it."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memtool.errors import MemtoolError
+from memtool.files import replacing
+from memtool.model import MemoryModel
+
+_OPTIMISER = "optimizer.pt"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def _all(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
+    return sorted((path for path in found if (path / _OPTIMISER).exists()), key=step_of)
+
+
+def latest(folder: Path) -> Path | None:
+    return next(reversed(_all(folder)), None)
+
+
+def save(folder: Path, model: MemoryModel, optimiser: torch.optim.Optimizer, record: dict[str, Any]) -> None:
+    """The folder gets its name only when it is whole, and the one before goes only then."""
+    partial, final = folder / ".checkpoint.partial", folder / f"checkpoint-{record['step']}"
+    shutil.rmtree(partial, ignore_errors=True)
+    model.snapshot(record).save(partial, model.companion_files())
+    with replacing(partial / _OPTIMISER) as file:
+        torch.save(optimiser.state_dict(), file)
+    shutil.rmtree(final, ignore_errors=True)
+    partial.rename(final)
+    remove(folder, keep=final)
+
+
+def optimiser_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        return torch.load(checkpoint / _OPTIMISER, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch.load raises almost any type on a damaged file
+        raise MemtoolError(f"{checkpoint / _OPTIMISER} is damaged, so this run cannot be resumed.") from error
+
+
+def remove(folder: Path, keep: Path | None = None) -> None:
+    for path in _all(folder):
+        if path != keep:
+            shutil.rmtree(path)

@@ -1,0 +1,94 @@
+"""Everything about a run that can be settled, or refused, before a model is loaded."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from memtool import api
+from memtool.adapter import Adapter
+from memtool.backbones.loading import Checkpoint, choose_device, choose_dtype, free_memory, locate
+from memtool.data.episodes import Episode
+from memtool.data.reader import read_episodes
+from memtool.errors import MemtoolError
+from memtool.methods import config_class, model_class
+from memtool.model import check_replaceable
+from memtool.settings import Loading, MethodConfig
+from memtool.training import checkpoints
+from memtool.training.config import TrainConfig
+from memtool.training.examples import digest
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: MethodConfig
+    training: TrainConfig
+    loading: Loading
+    backbone: Checkpoint
+    start: Adapter | None  # the weights to go on from
+    resumed: Path | None
+    episodes: list[Episode]  # none if the built-in ones are to be used
+    left_out: Counter[str]
+    data_digest: str
+
+
+def _check_unchanged(asked: Mapping[str, Any], now: Mapping[str, Any], before: Mapping[str, Any], why: str) -> None:
+    for name in asked.keys() & before.keys():
+        if json.dumps(now[name]) != json.dumps(before[name]):
+            raise MemtoolError(f"{name} is {before[name]!r} {why}, and cannot change to {now[name]!r}.")
+
+
+def make_plan(asked: dict[str, Any], adapter: api.Name | None, output: Path, resume: bool, force: bool) -> Plan:
+    """`asked` holds what flags and recipe say."""
+    kind, unfinished = config_class(asked["method"]), checkpoints.latest(output)
+    if resume and unfinished is None:
+        raise MemtoolError(f"{output} holds no unfinished run. To train an adapter further, use --adapter and a new -o.")
+    if not resume:
+        check_replaceable(output, force)
+        if unfinished and checkpoints.step_of(unfinished) and not force:
+            raise MemtoolError(f"{output} holds an unfinished run. Go on with --resume, or start again with --force.")
+    origin = unfinished if resume else adapter
+    start = api.open_adapter(origin) if origin else None
+    if start and start.method != kind.method:
+        raise MemtoolError(f"{origin} is a {start.method} adapter, not {kind.method}.")
+    config = kind.of((start.settings if start else {}) | kind.among(asked))
+    if start:
+        _check_unchanged(asked, asdict(config), start.settings, f"in {origin}")
+
+    record = start.training if resume and start and start.training else {}
+    loading = Loading.of(record.get("loading", {}) | Loading.among(asked))
+    loading = replace(loading, dtype=str(choose_dtype(loading)).removeprefix("torch."))  # type: ignore[arg-type]
+    defaults = record.get("settings") or config.training_defaults(choose_device(loading).type == "cuda")
+    training = TrainConfig.of(defaults | ({"steps": None} if "epochs" in asked and not resume else {}) | TrainConfig.among(asked))
+    if resume:
+        free = {"micro_batch_size", "gradient_checkpointing", "save_every", "validate_every", "trackers", "data"}
+        fixed = {name: value for name, value in record["settings"].items() if name not in free}
+        _check_unchanged(asked, asdict(training), fixed, "in the unfinished run")
+    if not training.data and ("epochs" in asked or not training.steps):
+        raise MemtoolError("The built-in episodes never repeat, so they have no epochs. Give --steps, or --data.")
+
+    episodes, left_out = read_episodes(training.data) if training.data else ([], Counter())
+    data_digest = digest(episodes)
+    if resume and data_digest != record["data_digest"]:
+        raise MemtoolError("The data is not what the unfinished run was trained on. Restore it, or start a new run.")
+    named = asked.get("backbone")
+    backbone = api.backbone_of(start, named) if start else locate(os.fspath(named or config.default_backbone))
+    _check_fits(config, training, loading, backbone)
+    return Plan(config, training, loading, backbone, start, unfinished if resume else None, episodes, left_out, data_digest)
+
+
+def _check_fits(config: MethodConfig, training: TrainConfig, loading: Loading, backbone: Checkpoint) -> None:
+    size, device = choose_dtype(loading).itemsize, choose_device(loading)
+    parameters, working = model_class(config.method).training_bytes(backbone, config, training, size)
+    needed, free = parameters * (0.6 if loading.load_in_4bit else size) + working, free_memory(device)
+    if needed > free:
+        halved = size > 2 and not loading.load_in_4bit and parameters * 2 + working < free
+        quartered = not loading.load_in_4bit and parameters * 0.6 + working < free
+        ways = ["--dtype bfloat16"] * halved + ["--load-in-4bit"] * quartered + [f"--backbone {config.default_backbone}"]
+        raise MemtoolError(
+            f"Training {backbone.id} needs at least {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free. "
+            f"Try {' or '.join(ways)}."
+        )

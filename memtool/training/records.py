@@ -1,0 +1,41 @@
+"""What a run leaves to look at: log.jsonl, the trackers' logs and loss.png."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from memtool.errors import MemtoolError, import_extra
+from memtool.files import replacing, save_bytes
+
+LOG, PLOT = "log.jsonl", "loss.png"
+log = logging.getLogger(__name__)
+
+
+def start_log(folder: Path, step: int) -> None:
+    """Keep the first `step` lines: what came after the checkpoint will be run again."""
+    kept = (folder / LOG).read_bytes().splitlines(keepends=True)[:step] if (folder / LOG).exists() else []
+    save_bytes(folder / LOG, b"".join(line for line in kept if line.endswith(b"\n")))
+
+
+def append(folder: Path, entry: dict[str, Any]) -> None:
+    with (folder / LOG).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def plot(folder: Path) -> None:
+    try:
+        figure = import_extra("matplotlib.figure", "plot", "The loss plot").Figure(figsize=(7, 4), layout="tight")
+    except MemtoolError as absent:
+        log.info("%s", absent)
+        return
+    entries = [json.loads(line) for line in (folder / LOG).read_bytes().splitlines()]
+    axes = figure.subplots()
+    axes.plot([e["step"] for e in entries], [e["loss"] for e in entries], label="training", alpha=0.5, linewidth=1)
+    validated = [entry for entry in entries if entry.get("validation")]
+    for name in validated[-1]["validation"] if validated else ():
+        axes.plot([e["step"] for e in validated], [e["validation"][name] for e in validated], "o-", label=name)
+    axes.set(xlabel="step", ylabel="loss per token", ylim=(0, None))
+    axes.legend()
+    with replacing(folder / PLOT) as file:
+        figure.savefig(file, format="png", dpi=120)

@@ -1,0 +1,157 @@
+"""A training run from start to end, on one process or, under `accelerate launch` or `torchrun`, on several."""
+
+import logging
+import math
+import os
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import broadcast, broadcast_object_list
+
+from memtool import api
+from memtool.backbones.loading import choose_device
+from memtool.data.episodes import Episode
+from memtool.errors import MemtoolError
+from memtool.model import MemoryModel
+from memtool.progress import Progress, silent
+from memtool.recipe import resolve
+from memtool.training import checkpoints, records
+from memtool.training.examples import Examples, prepare
+from memtool.training.plan import Plan, make_plan
+from memtool.training.steps import Stepper
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    method: str,
+    backbone: api.Name | None = None,
+    *,
+    adapter: api.Name | None = None,
+    recipe: str | None = None,
+    output: api.Name = api.DEFAULT_ADAPTER,
+    resume: bool = False,
+    force: bool = False,
+    progress: Progress = silent,
+    **settings: Any,
+) -> MemoryModel:
+    """Train an adapter, save it to `output` and return the model. The arguments are those of `memtool train`.
+
+    `model.adapter.training["validation"]` holds the closing figures.
+    """
+    folder = Path(output).expanduser()
+    plan = make_plan(resolve(method, recipe, settings | {"backbone": backbone}), adapter, folder, resume, force)
+    accelerator = _accelerator(plan, folder)
+    if accelerator.num_processes > 1:
+        plan = replace(plan, loading=replace(plan.loading, device=str(accelerator.device).replace("cpu:0", "cpu")))
+    model = api.build(plan.config, plan.backbone, plan.loading, plan.training.seed)
+    if plan.start:
+        model.restore(plan.start)
+    stepper = Stepper(model, plan.training, accelerator)
+    if plan.resumed:
+        stepper.optimiser.load_state_dict(checkpoints.optimiser_state(plan.resumed))
+    examples, steps = _get_ready(plan, stepper, progress)
+    model.snapshot(_run_steps(plan, stepper, examples, steps, folder, progress))
+    if accelerator.is_main_process:
+        model.save(folder, force=True)
+        checkpoints.remove(folder)
+        records.plot(folder)
+    accelerator.wait_for_everyone()
+    accelerator.end_training()
+    return model
+
+
+def _accelerator(plan: Plan, folder: Path) -> Accelerator:
+    available = [str(tracker) for tracker in get_available_trackers()]
+    if missing := set(plan.training.trackers) - set(available):
+        raise MemtoolError(f"The tracker {min(missing)} is not installed. Installed: {', '.join(available) or 'none'}.")
+    several_on_cpu = int(os.environ.get("WORLD_SIZE", 1)) > 1 and choose_device(plan.loading).type == "cpu"
+    accelerator = Accelerator(cpu=several_on_cpu, log_with=list(plan.training.trackers), project_dir=str(folder))
+    accelerator.wait_for_everyone()  # each process has looked at the folder before the first writes to it
+    return accelerator
+
+
+def _first_step(plan: Plan) -> int:
+    return checkpoints.step_of(plan.resumed) if plan.resumed else 0
+
+
+def _get_ready(plan: Plan, stepper: Stepper, progress: Progress) -> tuple[Examples, int]:
+    """Say how long the run will take, calibrate, and encode the episodes. Returns them and the number of steps."""
+    model, config, is_main = stepper.model, plan.training, stepper.accelerator.is_main_process
+    if config.data:
+        examples = prepare(model, plan.episodes, plan.left_out, config, progress)
+        steps = config.steps or math.ceil((config.epochs or 1) * len(examples.training) / config.batch_size)
+    else:
+        few = model.builtin_episodes(min(config.micro_batch_size or config.batch_size, 8) * 4, config.seed, silent)
+        examples = prepare(model, few, plan.left_out, replace(config, validation_episodes=0), silent)
+        steps = config.steps or 1
+    if (left := steps - _first_step(plan)) > 8:
+        _announce(stepper, examples, left)
+
+    if is_main and not (plan.start and plan.start.trained):
+        model.calibrate(config.seed, progress)
+    with torch.no_grad():
+        broadcast([tensor.data for tensor in model.adapter_tensors().values() if tensor.is_contiguous()])
+    if not config.data:
+        count = steps * config.batch_size + config.validation_episodes
+        shared: list[list[Episode]] = [model.builtin_episodes(count, config.seed, progress) if is_main else []]
+        examples = prepare(model, broadcast_object_list(shared)[0], plan.left_out, config, progress)
+    return examples, steps
+
+
+def _announce(stepper: Stepper, examples: Examples, steps: int) -> None:
+    """Time a few micro-batches. The first also compiles and allocates, so it counts only where it is the only one."""
+    config, timings = stepper.config, list[float]()
+    share = math.ceil(config.batch_size / stepper.accelerator.num_processes)
+    size = min(config.micro_batch_size or share, share)
+    while len(timings) < 5 and sum(timings[1:] or timings[:1]) < (4 if timings[1:] else 30):
+        start = time.perf_counter()
+        float(stepper.backward(examples.batch(len(timings), size, config.seed), labels=1)["loss"])
+        timings.append(time.perf_counter() - start)
+    timings = timings[1:] or timings
+    minutes = sum(timings) / len(timings) * share / size * steps / 60
+    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{math.ceil(minutes)} minute{'s' * (minutes > 1)}"
+    where = f"{stepper.model.backbone.device.type}, {config.batch_size} episodes each"
+    log.info("%s steps (%s) will take about %s, after the preparation.", steps, where, duration)
+
+
+def _run_steps(plan: Plan, stepper: Stepper, examples: Examples, steps: int, folder: Path, progress: Progress) -> dict[str, Any]:
+    """Returns the record of the finished run."""
+    config, accelerator, first = plan.training, stepper.accelerator, _first_step(plan)
+    record = {
+        "settings": asdict(config),
+        "loading": asdict(replace(plan.loading, device=None)),
+        "data_digest": plan.data_digest,
+        "episodes": len(examples.training),
+        "step": first,
+        "validation": {},
+    }
+    accelerator.init_trackers("memtool", {name: str(value) for name, value in (asdict(plan.config) | asdict(config)).items()})
+    if accelerator.is_main_process:
+        records.start_log(folder, first)
+        if not plan.resumed:
+            checkpoints.save(folder, stepper.model, stepper.optimiser, record)
+    for step in range(first, steps):
+        progress("Training", step, steps)
+        done = step + 1
+        figures = stepper.step(examples.batch(step, config.batch_size, config.seed), step, steps)
+        validation = stepper.validate(examples) if done % config.validate_every == 0 or done == steps else {}
+        record |= {"step": done, "validation": validation}
+        if validation and done < steps:
+            log.info("Step %s: validation loss %s.", done, describe_validation(validation))
+        accelerator.log(figures | {f"validation/{name}": value for name, value in validation.items()}, step=done)
+        if accelerator.is_main_process:
+            records.append(folder, {"step": done, **figures} | ({"validation": validation} if validation else {}))
+            if done % config.save_every == 0 and done < steps:
+                checkpoints.save(folder, stepper.model, stepper.optimiser, record)
+    progress("Training", steps, steps)
+    return record
+
+
+def describe_validation(losses: dict[str, float]) -> str:
+    return ", ".join(f"{value:.3f} ({name})" for name, value in losses.items())

@@ -1,0 +1,87 @@
+"""One optimiser step, and validation.
+
+Losses are summed over label tokens and divided by the count of the whole step, and gradients are summed over
+processes, once a step. So a step does not depend on how it is split into micro-batches or among processes.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from memtool.errors import MemtoolError
+from memtool.model import Example, MemoryModel
+from memtool.training.config import TrainConfig
+from memtool.training.examples import Examples
+
+T = TypeVar("T")
+
+
+def rate_share(step: int, steps: int, warmup: float) -> float:
+    """Linear warm-up, then a cosine. Steps count from 0, and none has a rate of zero."""
+    warm = math.ceil(warmup * steps)
+    return (step + 1) / warm if step < warm else (1 + math.cos(math.pi * (step - warm) / (steps - warm))) / 2
+
+
+class Stepper:
+    def __init__(self, model: MemoryModel, config: TrainConfig, accelerator: Accelerator) -> None:
+        self.model, self.config, self.accelerator = model, config, accelerator
+        trained = {name: tensor for name, tensor in model.adapter_tensors().items() if tensor.requires_grad}
+        self.parameters, rates = list(trained.values()), model.relative_rates()
+        by_rate: dict[float, list[torch.Tensor]] = {}
+        for name, tensor in trained.items():
+            by_rate.setdefault(rates.get(name, 1.0), []).append(tensor)
+        groups = [{"params": tensors, "relative_rate": rate} for rate, tensors in by_rate.items()]
+        fused = model.backbone.device.type == "cuda"
+        self.optimiser = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=fused or None)
+
+    def micro_batches(self, items: Sequence[T]) -> Iterator[Sequence[T]]:
+        """This process's share."""
+        own = items[self.accelerator.process_index :: self.accelerator.num_processes]
+        size = self.config.micro_batch_size or self.config.batch_size
+        return (own[start : start + size] for start in range(0, len(own), size))
+
+    def backward(self, batch: Sequence[tuple[Example, int]], labels: int) -> dict[str, torch.Tensor]:
+        examples, seeds = zip(*batch, strict=True)
+        loss = self.model.loss(examples, seeds, self.config.gradient_checkpointing)
+        (loss.total / labels).backward()
+        return {"loss": loss.total.detach(), **loss.figures}
+
+    def step(self, batch: Sequence[tuple[Example, int]], step: int, steps: int) -> dict[str, float]:
+        labels = sum(example.label_count for example, _ in batch)
+        self.optimiser.zero_grad()
+        figures = self._means([self.backward(part, labels) for part in self.micro_batches(batch)], labels)
+        # A tensor that no example reached gets zeros, as it does where another process reached it.
+        gradients = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in self.parameters]
+        flat = self.accelerator.reduce(torch.cat([gradient.flatten() for gradient in gradients]), "sum")
+        norm = flat.norm().item()
+        if not math.isfinite(figures["loss"] + norm):
+            raise MemtoolError(
+                f"The loss or its gradient is not finite at step {step + 1}, so training stopped. "
+                "The last checkpoint is untouched. Try a lower --learning-rate, or another --dtype."
+            )
+        if 0 < self.config.max_grad_norm < norm:
+            flat *= self.config.max_grad_norm / norm
+        for tensor, gradient in zip(self.parameters, flat.split([t.numel() for t in self.parameters]), strict=True):
+            tensor.grad = gradient.view_as(tensor).to(tensor.dtype)
+        rate = self.config.learning_rate * rate_share(step, steps, self.config.warmup)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate * group["relative_rate"]
+        self.optimiser.step()
+        return figures | {"learning_rate": rate, "gradient_norm": norm}
+
+    def validate(self, examples: Examples) -> dict[str, float]:
+        pairs = list(zip(examples.validation, examples.others, strict=True))
+        parts = [self.model.validation_losses(*zip(*part, strict=True)) for part in self.micro_batches(pairs)]
+        return self._means(parts, sum(example.label_count for example in examples.validation))
+
+    def _means(self, parts: list[dict[str, torch.Tensor]], labels: int) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        own = [{name: float(value) for name, value in part.items()} for part in parts]
+        for part in gather_object(own):
+            totals.update(part)
+        return {name: total / labels for name, total in totals.items()}
