@@ -4,14 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePath
 
 from memtool.data.episodes import Message, Messages
 from memtool.data.extract import document_text
 from memtool.data.folders import walk
-from memtool.data.json_rows import json_rows
-from memtool.data.raw import MAX_DOCUMENT_BYTES, STDIN, Unreadable, label, read_bytes, tidy
-from memtool.data.rows import JSON_START, checked
+from memtool.data.json_rows import json_rows, json_text
+from memtool.data.raw import MAX_DOCUMENT_BYTES, STDIN, Unreadable, label, normalised, read_bytes
+from memtool.data.rows import JSON_START, JSON_SUFFIXES, checked
 from memtool.data.turns import conversation, is_conversation, typed_transcript
 from memtool.errors import MemtoolError
 from memtool.progress import Progress, silent
@@ -63,21 +64,28 @@ def _documents(name: str, left_out: list[Unreadable], progress: Progress) -> Ite
 
 
 def _read(source: str, name: str) -> Document:
-    text = document_text(read_bytes(source, MAX_DOCUMENT_BYTES), label(source))
-    messages = _json_transcript(text, label(source)) or typed_transcript(text) or (Message("user", text),)
-    return Document(tidy(name), messages)
+    where = label(source)
+    text = document_text(read_bytes(source, MAX_DOCUMENT_BYTES), where)
+    messages = _json_transcript(text, where) or typed_transcript(text)
+    if not messages and PurePath(name).suffix.lower() in JSON_SUFFIXES:
+        text = normalised(json_text(text, where))
+        if not text:
+            raise Unreadable(where, "holds no text")
+    return Document(normalised(name), messages or (Message("user", text.strip()),))
 
 
 def _json_transcript(text: str, name: str) -> Messages:
-    """The messages of JSON that starts with a conversation. Any other JSON is written as the text that it is."""
-    if not JSON_START.match(text):
+    """The messages of JSON that starts with a conversation."""
+    rows = checked(json_rows(text, name))
+    try:
+        first = next(rows, None) if JSON_START.match(text) else None
+    except Unreadable:  # a text may start with a brace; a file named as JSON is parsed again, and refused then
+        return ()
+    if first is None or not is_conversation(first):
         return ()
     messages: list[Message] = []
-    for row in checked(json_rows(text, name)):
-        if is_conversation(row):
-            messages += conversation(row, any_speaker=True)
-        elif messages:
+    for row in chain([first], rows):
+        if not is_conversation(row):
             raise row.error("not a conversation, unlike the rows before it")
-        else:
-            return ()
+        messages += conversation(row, any_speaker=True)
     return tuple(messages)

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from pathlib import PurePath
 
-from memtool.data.raw import MAX_DOCUMENT_BYTES, Unreadable, check_chars, decode, tidy
+from memtool.data.raw import MAX_DOCUMENT_BYTES, Unreadable, check_size, decode, normalised
 from memtool.errors import MemtoolError, first_line
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ def document_text(content: bytes, name: str) -> str:
         raise Unreadable(name, "its elements are nested too deeply. Save it as plain text") from None
     except Exception as error:  # the parsers raise almost any type on a damaged file
         raise Unreadable(name, f"damaged, encrypted or not what its name says ({first_line(error)})") from error
-    check_chars(len(text), name)
-    if not (text := tidy(text)):
+    check_size(text, name)
+    if not text.strip():
         raise Unreadable(name, "holds no text")
-    return text
+    return normalised(text)
 
 
 def _html(markup: bytes | str) -> str:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from memtool.data.raw import Unreadable, tidy
+from memtool.data.raw import Unreadable, normalised
 
 CHAT = ("messages", "conversations", "conversation", "chat_messages", "dialogue", "chat")
 ROLE = ("role", "from", "sender", "speaker")
 SAID = ("content", "value", "text", "parts", "message")
-TEXT = ("context", "passage", "document", "story", "article", "text", "content", "note", "notes")
+MATERIAL = ("context", "passage", "document", "story", "article")
+TEXT = (*MATERIAL, "text", "content", "note", "notes")
 QUESTION = ("questions", "qas", "question", "query")
 ANSWER = ("answers", "answer", "response", "output")
 PROMPT = ("instruction", "prompt")
@@ -56,8 +57,8 @@ class Row:
 
     def as_text(self, value: Any, key: str | None) -> str:
         if isinstance(value, str):
-            return tidy(value)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return normalised(value).strip()
+        if value is None or (isinstance(value, float) and not math.isfinite(value)):
             return ""
         if isinstance(value, bool):
             return "yes" if value else "no"

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from memtool.data.fields import KNOWN, Row, key_name
-from memtool.data.raw import MAX_DEPTH, Unreadable
+from memtool.data.raw import TOO_DEEP, Unreadable, check_size
 from memtool.data.turns import is_turn
 
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _DECODER = json.JSONDecoder(strict=False)  # people type tabs and line breaks inside strings
-TOO_DEEP = f"nested more deeply than the limit of {MAX_DEPTH} levels"
 
 
 class _Cursor:
@@ -40,7 +39,8 @@ class _Cursor:
             value, end = _DECODER.raw_decode(self.text, self.position)
         except json.JSONDecodeError as error:
             problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise Unreadable(where, f"not valid JSON ({problem})") from None
+            found = self.text[error.pos : error.pos + 20].partition("\n")[0]
+            raise Unreadable(where, f"not valid JSON ({problem}, before {found or 'the end'!r})") from None
         except ValueError:
             raise Unreadable(where, "a number has thousands of digits. Put it in quotes") from None
         except RecursionError:
@@ -58,6 +58,16 @@ class _Cursor:
         position = _GAP.match(self.text, position).end()  # type: ignore[union-attr]
         self.line += self.text.count("\n", self.position, position)
         self.position = position
+
+
+def json_text(text: str, name: str) -> str:
+    """The same values with no indentation and no \\u escapes, which a memory would hold as they are spelt."""
+    cursor, lines = _Cursor(text, name), []
+    while not cursor.done:
+        for value, where in cursor.list_items() if cursor.take("[") else [cursor.value()]:
+            check_size(value, where)
+            lines.append(json.dumps(value, ensure_ascii=False))
+    return "\n".join(lines)
 
 
 def json_rows(text: str, name: str) -> Iterator[Row]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from memtool.data.episodes import Message, Messages
-from memtool.data.fields import ANSWER, CHAT, PROMPT, QUESTION, REPLY, TEXT, Row
+from memtool.data.episodes import Message, Messages, exchange
+from memtool.data.fields import ANSWER, CHAT, MATERIAL, PROMPT, QUESTION, REPLY, TEXT, Row
 from memtool.data.text import split_text
 from memtool.data.turns import as_turns, conversation, is_conversation, is_turn
 
@@ -44,11 +44,17 @@ def recognise(row: Row) -> Iterator[Passage | Chat]:
     elif row.key(["paragraphs"]) and not row.key(QUESTION):
         yield from map(_passage, row.children("paragraphs"))
     elif row.key(QUESTION) and not (row.get(*PROMPT) and not row.get(*QUESTION)):
-        yield _passage(row)
+        passage = _passage(row)
+        if row.key((*TEXT, "input")):
+            yield passage
+        else:
+            yield from (_lone_question(row, question) for question in passage.questions)
     elif row.key((*PROMPT, "input")) and row.key(REPLY):
         yield _instruction(row)
     elif row.key(TEXT) and not row.key(ANSWER + PROMPT + REPLY):
         yield _passage(row)
+    elif row.key(CHAT):
+        raise row.error(f"'{row.key(CHAT)}' should be a list of messages, each with a 'role' and a 'content'")
     else:
         keys = ", ".join(repr(key[:40]) for key in list(row.fields)[:8]) or "none"
         raise row.error(f"no known layout has these keys: {keys}.\nA row needs one of: {_LAYOUTS}")
@@ -69,7 +75,7 @@ def _stored_turns(row: Row) -> Messages:
 
 def _instruction(row: Row) -> Chat:
     prompt = _messages(row, "user", *PROMPT, "input")
-    material = _messages(row, "user", "input", *TEXT) if row.get(*PROMPT) else ()
+    material = _messages(row, "user", "input", *MATERIAL) if row.get(*PROMPT) else ()
     history = []
     for pair in row.items("history"):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -83,6 +89,10 @@ def _instruction(row: Row) -> Chat:
     if reply[0].role != "assistant":  # preference data repeats the prompt in 'chosen'
         return _chat(row, reply)
     return _chat(row, (*history, *prompt, *reply), material)
+
+
+def _lone_question(row: Row, question: Question) -> Chat:
+    return _chat(row, exchange(question.text, question.answers[0]) if question.text and question.answers else ())
 
 
 def _chat(row: Row, messages: Messages, material: Messages = ()) -> Chat:

@@ -5,6 +5,7 @@ import re
 import sys
 import unicodedata
 from pathlib import Path
+from typing import Any
 
 from memtool.errors import MemtoolError
 
@@ -13,7 +14,9 @@ MAX_DATA_BYTES = 2 * 2**30  # LongAlpaca-12k is 0.5 GB
 MAX_DOCUMENT_BYTES = 256 * 2**20
 MAX_CHARS = 50_000_000  # in one row or document; about 12 million tokens
 MAX_DEPTH = 64
+TOO_DEEP = f"nested more deeply than the limit of {MAX_DEPTH} levels"
 
+_BINARY = "a binary file. Save it as text, CSV, PDF or DOCX"
 _LINE_END = re.compile(r"\r\n?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -55,22 +58,30 @@ def decode(content: bytes, name: str) -> str:
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        if b"\0" not in content:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise Unreadable(name, f"line {line} is not UTF-8. Save the file as UTF-8") from None
-        text = "\0"
-    if "\0" in text:
-        raise Unreadable(name, "a binary file, not text. Save it as text, CSV, PDF or DOCX")
+        line = content.count(b"\n", 0, error.start) + 1
+        problem = _BINARY if b"\0" in content else f"line {line} is not UTF-8. Save the file as UTF-8"
+        raise Unreadable(name, problem) from None
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise Unreadable(name, f"line {line} holds a NUL byte, so this is {_BINARY}")
     return _LINE_END.sub("\n", text)
 
 
-def tidy(text: str) -> str:
+def normalised(text: str) -> str:
     """One spelling for text that looks the same. Half an emoji, as scraped JSON has, would stop a tokenizer."""
     if not text.isascii():
-        text = unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
-    return _LINE_END.sub("\n", text).strip()
+        text = unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text)).replace("\xa0", " ")
+    return _LINE_END.sub("\n", text)
 
 
-def check_chars(count: int, where: str) -> None:
-    if count > MAX_CHARS:
-        raise Unreadable(where, f"longer than the limit of {MAX_CHARS:,} characters. Split it")
+def check_size(value: Any, where: str) -> None:
+    """Level by level, so that no depth overflows the stack."""
+    values, chars = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        chars += sum(len(each) if isinstance(each, str) else 1 for each in values)
+        if chars > MAX_CHARS:
+            raise Unreadable(where, f"longer than the limit of {MAX_CHARS:,} characters. Split it")
+        if not (nested := [each for each in values if isinstance(each, dict | list)]):
+            return
+        values = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
+    raise Unreadable(where, TOO_DEEP)

@@ -108,7 +108,10 @@ def _records(source: str, splits: Sequence[str], left_out: _LeftOut) -> list[Pas
                 left_out.add("no answer" if question.text else "no question", record.where)
         if record.questions and not usable:
             continue
-        if usable and record.context and not record.episode_per_question:
+        if not record.context:
+            left_out.add("an empty context", record.where)
+            continue
+        if usable and not record.episode_per_question:
             index, questions = asked.setdefault(record.context, (len(records), []))
             questions += usable
             if index < len(records):

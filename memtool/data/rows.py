@@ -10,13 +10,12 @@ from memtool.data.csv_rows import csv_rows
 from memtool.data.extract import document_text
 from memtool.data.fields import Row
 from memtool.data.hub_rows import HUB_DATASET, hub_rows
-from memtool.data.json_rows import TOO_DEEP, json_rows
+from memtool.data.json_rows import json_rows
 from memtool.data.raw import (
     MAX_DATA_BYTES,
-    MAX_DEPTH,
     MAX_DOCUMENT_BYTES,
     Unreadable,
-    check_chars,
+    check_size,
     decode,
     label,
     read_bytes,
@@ -56,14 +55,8 @@ def checked(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _within_limits(row: Row) -> Row:
-    level, chars = [row.fields], 0
-    for _ in range(MAX_DEPTH):
-        values = [value for each in level for value in (each.values() if isinstance(each, dict) else each)]
-        chars += sum(len(value) if isinstance(value, str) else 1 for value in values)
-        check_chars(chars, row.where)
-        if not (level := [value for value in values if isinstance(value, dict | list)]):  # type: ignore[misc]
-            return row
-    raise Unreadable(row.where, TOO_DEEP)
+    check_size(row.fields, row.where)
+    return row
 
 
 def _file_rows(source: str, suffix: str) -> Iterable[Row]:
@@ -75,9 +68,9 @@ def _file_rows(source: str, suffix: str) -> Iterable[Row]:
         return (json_rows if suffix in JSON_SUFFIXES else csv_rows)(decode(content, name), name)
     text = document_text(content, name)
     if JSON_START.match(text):
-        return json_rows(decode(content, name), name)
-    if text.startswith("1 ") and _BABI_QUESTION.search(text):
-        return _babi_rows(decode(content, name), name)
+        return json_rows(text, name)
+    if text.lstrip().startswith("1 ") and _BABI_QUESTION.search(text):
+        return _babi_rows(text, name)
     if messages := typed_transcript(text):
         return [Row({"messages": [message._asdict() for message in messages]}, name)]
     return [Row({"text": text}, name)]

@@ -21,8 +21,10 @@ _CALLS = ("tool_calls", "function_call")
 
 
 def is_turn(value: Any) -> bool:
-    keys = set(map(key_name, value)) if isinstance(value, Mapping) else set()
-    return not keys.isdisjoint(ROLE) and not keys.isdisjoint(SAID + _CALLS)
+    """By its role too: a list of people with a `role` and a `text` each is no conversation."""
+    keys = {key_name(key): item for key, item in value.items()} if isinstance(value, Mapping) else {}
+    speaks = any(str(keys[key]).strip().casefold() in _ROLES for key in ROLE if key in keys)
+    return speaks and any(key in keys for key in SAID + _CALLS)
 
 
 def is_conversation(row: Row) -> bool:
@@ -51,6 +53,7 @@ def as_turns(turns: list[Row], any_speaker: bool = False) -> Messages:
 
 def typed_transcript(text: str) -> Messages | None:
     """A text that opens with a label such as `User:` and has both sides. One that quotes a chat stays a text."""
+    text = text.lstrip()
     if not _LABEL.match(text):
         return None
     pieces = _LABEL.split(text)
