@@ -237,6 +237,11 @@ class MemoryModel(ABC):
     def describe(self) -> dict[str, str]:
         """Where the adapter hooks in, as labelled lines."""
 
+    @classmethod
+    def survey(cls, adapter: Adapter, tensors: Tensors) -> list[tuple[str, Tensor, str]]:
+        """What `inspect` draws of a memory: for each part a label, a row of magnitudes and a remark."""
+        return [(name, tensor.flatten().abs(), f"norm {tensor.norm():.3g}") for name, tensor in tensors.items()]
+
     def _empty_tensors(self) -> Tensors:
         return {name: torch.zeros(shape, device=self.backbone.device) for name, shape in self.memory_shapes().items()}
 

@@ -1,5 +1,6 @@
 """δ-mem behind the shared protocol."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -19,7 +20,7 @@ from memtool.deltamem import objective, windows
 from memtool.deltamem.calibration import calibrate
 from memtool.deltamem.config import DeltaMemConfig, DeltaMemDecoding
 from memtool.deltamem.decoding import decode
-from memtool.deltamem.network import STATES, Network, padded
+from memtool.deltamem.network import GATES, STATES, Network, padded
 from memtool.deltamem.objective import Dialogue, Example
 from memtool.deltamem.released import import_released
 from memtool.deltamem.statements import statements
@@ -77,6 +78,18 @@ class DeltaMem(MemoryModel):
         if network.recall:
             lines["Recall head"] = f"keys {network.recall.width} wide, from layers {', '.join(map(str, network.tapped))}"
         return lines
+
+    @classmethod
+    def survey(cls, adapter: Adapter, tensors: Tensors) -> list[tuple[str, Tensor, str]]:
+        """A state fades by 1 − β at each write, so the mean β of its writes gives its half-life."""
+        numbers = sorted(int(name.split(".")[1]) for name in adapter.tensors if name.endswith(".beta_bias"))
+        unit, rows = "messages" if adapter.settings["writes"] == "ssw" else "tokens", []
+        for number, state, (total, writes) in zip(numbers, tensors[STATES], tensors[GATES], strict=True):
+            horizon = f"halves in {-math.log(2) / torch.log1p(-total / writes):,.1f} {unit}" if writes else ""
+            rows.append((f"OSAM, layer {number}", state.flatten().abs(), horizon))
+        if "recall.state" in tensors:
+            rows.append(("Recall head", tensors["recall.state"].norm(dim=1), "does not fade; blurs as it fills"))
+        return rows
 
     # Writing
 

@@ -18,6 +18,7 @@ from memtool.deltamem.windows import Window, sentence_numbers
 from memtool.tensors import Tensors
 
 STATES = "states"  # [adapted layers, heads, r, r]: the paper's part of a memory
+GATES = "gates"  # [adapted layers, 2]: the sum of β over writes, and their number; only `inspect` reads it
 
 
 class WriteResult(NamedTuple):
@@ -75,6 +76,7 @@ class Network(nn.Module):
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {STATES: (len(self.layers), self.config.state_heads, self.config.rank, self.config.rank)}
+        shapes[GATES] = (len(self.layers), 2)
         return shapes | (state_shapes(self.recall.width, self.vocab, PROFILE_WIDTH) if self.recall else {})
 
     def states(self, memories: Sequence[Tensors]) -> list[Tensor]:
@@ -105,7 +107,7 @@ class Network(nn.Module):
         """Write into each of `memories` its row of each step. It takes no logits."""
         states, per_message = self.states(memories), self.config.writes == "ssw"
         writers = [Writer(memory) for memory in memories] if self.recall else []
-        gates, writes = torch.zeros(2, len(memories), device=self.device)
+        gates, writes = torch.zeros(2, len(memories), len(self.layers), device=self.device)
         open_messages: list[OpenMessage | None] | None = None
         for step in steps:
             rows = [window or Window([0], [False], [False]) for window in step]
@@ -115,8 +117,8 @@ class Network(nn.Module):
             run = Pass(states, real, ends if per_message else None, open_messages, steer, None, checkpointing and steer)
             self.hidden(run, ids)  # under causal attention, padding on the right needs no mask
             states, open_messages = run.final_states(), [each.open_message for each in run.steps.values()]
-            gates = gates + torch.stack([each.gate_sum for each in run.steps.values()]).mean(0)
-            writes = writes + (ends if per_message else real).sum(1)
+            gates = gates + torch.stack([each.gate_sum for each in run.steps.values()], dim=1)
+            writes = writes + (ends if per_message else real).sum(1, keepdim=True)
             if self.recall:
                 with torch.no_grad():
                     keys = self.recall.keys(self.taps(run))
@@ -125,7 +127,8 @@ class Network(nn.Module):
                     said = torch.tensor(row.said, device=self.device)
                     sentences = torch.tensor(sentence_numbers(self.chat, row.ids), device=self.device)
                     writer.add(ids[index, : len(row)], own, self.recall.profiles(own), said, sentences)
-        after = [{STATES: each} for each in torch.stack(states, dim=1)]
+        new = zip(memories, torch.stack(states, dim=1), torch.stack([gates.detach(), writes], dim=-1), strict=True)
+        after = [{STATES: state, GATES: memory[GATES] + totals} for memory, state, totals in new]
         for tensors, writer in zip(after, writers, strict=False):
             tensors |= writer.finish()
-        return WriteResult(after, gates / writes.clamp(min=1), [writer.probes for writer in writers])
+        return WriteResult(after, (gates / writes.clamp(min=1)).mean(1), [writer.probes for writer in writers])

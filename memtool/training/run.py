@@ -71,7 +71,7 @@ def _accelerator(plan: Plan, folder: Path) -> Accelerator:
     if missing := set(plan.training.trackers) - set(available):
         raise MemtoolError(f"The tracker {min(missing)} is not installed. Installed: {', '.join(available) or 'none'}.")
     several_on_cpu = int(os.environ.get("WORLD_SIZE", 1)) > 1 and choose_device(plan.loading).type == "cpu"
-    accelerator = Accelerator(cpu=several_on_cpu, log_with=list(plan.training.trackers), project_dir=str(folder))
+    accelerator = Accelerator(cpu=several_on_cpu, log_with=[*plan.training.trackers] or None, project_dir=str(folder))
     accelerator.wait_for_everyone()  # each process has looked at the folder before the first writes to it
     return accelerator
 

@@ -1,0 +1,136 @@
+"""`memtool chat`"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from memtool.cli import slash, terminal
+from memtool.cli.options import AdapterOption, BackboneOption, with_settings
+from memtool.errors import MemtoolError
+from memtool.methods import METHODS, config_class
+from memtool.settings import Loading
+
+if TYPE_CHECKING:
+    from memtool.conversation import Conversation
+    from memtool.model import MemoryModel
+
+_PROMPTS_AT_ONCE = 16
+
+
+@with_settings(*(config.decoding for config in METHODS.values()), Loading)
+def chat(
+    memory: Annotated[Path | None, typer.Option(metavar="FILE", help="The memory; created if it is missing.")] = None,
+    adapter: AdapterOption = None,
+    backbone: BackboneOption = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Remember nothing.")] = False,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this on its own and exit; may be repeated."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each answer as a line of JSON.")] = False,
+    **settings: Any,
+) -> None:
+    """Talk to a model that reads a memory and adds what you tell it."""
+    loading = Loading.among(settings)
+    decoding = {name: value for name, value in settings.items() if name not in loading}
+    Loading.of(loading)
+    if prompts and not all(prompt.strip() for prompt in prompts):
+        raise MemtoolError("-p was given an empty prompt.")
+    if memory and (prompts or read_only) and not memory.exists():
+        raise MemtoolError(f"{memory} does not exist. `memtool write-memory FILE --memory {memory}` makes it.")
+
+    from memtool import api
+    from memtool.conversation import Conversation
+
+    stored = api.adapter_for(memory, adapter) if memory else api.open_adapter(adapter or api.DEFAULT_ADAPTER)
+    api.check_usable(stored)
+    config_class(stored.method).decoding.of(decoding)
+    model = api.load(stored, backbone=backbone, **loading)
+    if prompts:
+        _answer(model, prompts, memory, as_json, decoding)
+        return
+    if memory is None:
+        terminal.note("No --memory was given, so this chat starts empty and is not saved. /save FILE keeps it.")
+    _talk(Conversation(model, memory, read_only=read_only, **decoding), as_json)
+
+
+def _answer(model: "MemoryModel", prompts: list[str], path: Path | None, as_json: bool, decoding: dict) -> None:
+    memory = model.load_memory(path) if path else None
+    if len(prompts) == 1:
+        _reply(model, prompts[0], lambda on_text: model.generate(prompts[0], memory, on_text=on_text, **decoding), as_json)
+        return
+    # Rows of a batch share a random generator, and an answer must not depend on the other prompts.
+    size = 1 if decoding.get("temperature") else _PROMPTS_AT_ONCE
+    for start in range(0, len(prompts), size):
+        part = prompts[start : start + size]
+        for prompt, reply in zip(part, model.generate_batch(part, memory, **decoding), strict=True):
+            _show(prompt, reply, as_json)
+
+
+def _show(prompt: str, reply: str, as_json: bool) -> None:
+    terminal.show(json.dumps({"prompt": prompt, "reply": reply}) if as_json else reply)
+
+
+def _reply(model: "MemoryModel", prompt: str, generate: Callable[[Any], str], as_json: bool) -> None:
+    """Show a reply while it is made: appended if it only grows, redrawn if the method revises it."""
+    if as_json or not (model.stream_is_final or sys.stdout.isatty()):
+        _show(prompt, generate(None), as_json)
+    elif model.stream_is_final:
+        shown = 0
+
+        def append(text: str) -> None:
+            nonlocal shown
+            terminal.show(text[shown:], end="")
+            shown = max(shown, len(text))
+
+        try:
+            append(generate(append))
+        finally:
+            terminal.show("")
+    else:
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(auto_refresh=False, transient=True) as live:
+            reply = generate(lambda text: live.update(Text(terminal.safe(text)), refresh=True))
+        terminal.show(reply)
+
+
+def _typed_lines() -> Iterator[str]:
+    """A paste is one turn: prompt_toolkit takes it whole, line breaks and all."""
+    from prompt_toolkit import PromptSession
+
+    terminal.note("/help lists the commands. Ctrl-D quits.")
+    session: PromptSession[str] = PromptSession()
+    while True:
+        try:
+            yield session.prompt("> ")
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+def _talk(conversation: "Conversation", as_json: bool) -> None:
+    typing, failed = sys.stdin.isatty(), False
+    for line in _typed_lines() if typing else sys.stdin:
+        text = line.removeprefix("\ufeff").strip()
+        try:
+            if slash.is_command(text):
+                if not slash.run(conversation, text):
+                    break
+            elif text:
+                _reply(conversation.model, text, lambda on_text, said=text: conversation.say(said, on_text), as_json)  # type: ignore[misc]
+        except KeyboardInterrupt:
+            terminal.note("Interrupted. That turn was dropped.")
+            if not typing:
+                raise
+        except MemtoolError as error:
+            terminal.note(f"Error: {error}")
+            failed = True
+    if failed and not typing:
+        raise typer.Exit(1)

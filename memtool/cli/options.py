@@ -1,0 +1,64 @@
+"""Flags that several commands share, and flags made from settings classes."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+
+from memtool.settings import Settings, required_type
+
+AdapterOption = Annotated[
+    str | None,
+    typer.Option("--adapter", metavar="DIR|HUB_ID", help="Default: the one the memory records, else ./adapter."),
+]
+BackboneOption = Annotated[
+    str | None, typer.Option("--backbone", metavar="ID|DIR", help="The model, by Hub id or folder.")
+]
+RecipeOption = Annotated[
+    str | None, typer.Option("--recipe", metavar="NAME|FILE", help="Settings from a recipe; flags override them.")
+]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace a trained adapter. Its memories become useless.")]
+_REPEATABLE = ("data", "trackers")
+
+
+def _parameter(spec: Any, shown_default: bool) -> inspect.Parameter:
+    """A flag that is None unless given, so that it overrides nothing by default."""
+    kind, flag = required_type(spec.type), spec.name.replace("_", "-")
+    metavar = "|".join(map(str, get_args(kind))) if get_origin(kind) is Literal else None
+    if spec.name in _REPEATABLE:
+        kind = list[str]
+    elif kind not in (bool, int, float):
+        kind = str
+    shown = ",".join(map(str, spec.default)) if isinstance(spec.default, tuple) else spec.default
+    option = typer.Option(
+        f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}",
+        help=spec.metadata["help"] + (f" [default: {shown}]" if shown and shown_default else ""),
+        metavar=metavar,
+        show_default=False,
+    )
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_settings(*groups: type[Settings], varying: tuple[str, ...] = ()) -> Callable[[Callable], Callable]:
+    """Give a command that takes `**settings` a flag for each field. It receives only those that were given.
+
+    `varying` names fields whose default depends on the method or the device, so help does not show it.
+    """
+
+    def decorate(command: Callable) -> Callable:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        added = {spec.name: _parameter(spec, spec.name not in varying) for group in groups[::-1] for spec in fields(group)}
+        ordered = {name: added[name] for group in groups for name in group.names()}
+
+        def run(**values: Any) -> None:
+            command(**{name: value for name, value in values.items() if name not in added or value not in (None, [])})
+
+        run.__signature__ = inspect.Signature([*own, *ordered.values()])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in (*own, *ordered.values())}
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        return run
+
+    return decorate

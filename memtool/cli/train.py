@@ -1,0 +1,51 @@
+"""`memtool train`"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from memtool.cli import terminal
+from memtool.cli.options import BackboneOption, ForceOption, RecipeOption, with_settings
+from memtool.settings import Loading, MethodConfig
+from memtool.training.config import TrainConfig
+
+SUMMARY = "Train an adapter, on the built-in episodes or on your data."
+
+
+def command(config: type[MethodConfig]) -> Callable:
+    varying = (*config().training_defaults(on_gpu=False), *config().training_defaults(on_gpu=True))
+
+    @with_settings(TrainConfig, config, Loading, varying=varying)
+    def train(
+        backbone: BackboneOption = None,
+        adapter: Annotated[str | None, typer.Option(metavar="DIR|HUB_ID", help="Go on from this adapter.")] = None,
+        recipe: RecipeOption = None,
+        output: Annotated[Path, typer.Option("--output", "-o", help="The adapter's folder.")] = Path("adapter"),
+        resume: Annotated[bool, typer.Option("--resume", help="Continue the unfinished run in that folder.")] = False,
+        force: ForceOption = False,
+        **flags: Any,
+    ) -> None:
+        from memtool.recipe import resolve
+
+        resolve(config.method, recipe, flags)  # a mistake is named before torch is imported
+
+        from memtool.training import checkpoints, run
+
+        try:
+            with terminal.progress() as progress:
+                options = {"adapter": adapter, "recipe": recipe, "resume": resume, "force": force} | flags
+                model = run.train(config.method, backbone, output=output, progress=progress, **options)
+        except KeyboardInterrupt:
+            if last := checkpoints.latest(output):
+                terminal.note(f"Stopped. Add --resume to go on from step {checkpoints.step_of(last)}.")
+            raise
+        validation = (model.adapter.training or {})["validation"]
+        terminal.show(f"Saved the adapter to {output}.")
+        if validation:
+            terminal.show(f"Validation loss per token: {run.describe_validation(validation)}.")
+        else:
+            terminal.show("No episode was held out, so there is no validation figure.")
+
+    return train
