@@ -120,9 +120,10 @@ def load_weights(model_class: Any, checkpoint: Checkpoint, loading: Loading, **o
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
+    files = None if "state_dict" in options else checkpoint.id
     with explained(checkpoint.id):
         model, report = model_class.from_pretrained(
-            checkpoint.id, dtype=dtype, device_map={"": device}, output_loading_info=True, **checkpoint.source, **options
+            files, dtype=dtype, device_map={"": device}, output_loading_info=True, **checkpoint.source, **options
         )
     if report["missing_keys"]:
         raise MemtoolError(f"The backbone {checkpoint.id} lacks the tensor {min(report['missing_keys'])}.")
