@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from memtool.deltamem.config import DeltaMemConfig
 from memtool.errors import MemtoolError
+from memtool.memdlm.config import MemDLMConfig
 from memtool.settings import MethodConfig
 
 if TYPE_CHECKING:
     from memtool.model import MemoryModel
 
-METHODS: dict[str, type[MethodConfig]] = {config.method: config for config in (DeltaMemConfig,)}
+METHODS: dict[str, type[MethodConfig]] = {config.method: config for config in (DeltaMemConfig, MemDLMConfig)}
 
 
 def config_class(method: str) -> type[MethodConfig]:

@@ -1,0 +1,250 @@
+"""Adds y += scale · B A x to a frozen model's projections, fused experts included, without changing its modules.
+
+The weights are plain tensors that a caller lends for the length of a `with applied(...)`, so each row of a batch can
+have its own, and no optimiser or state dict ever sees them by accident.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from memtool.errors import MemtoolError
+
+Weights = Mapping[str, Tensor]  # `<site>.A` [rank, in] and `<site>.B` [out, rank], or a whole matrix `<site>.W`
+Observer = Callable[[str, Sequence[Tensor]], None]  # a site's name and its inputs [tokens, in], one for each expert
+
+
+@dataclass(frozen=True)
+class Site:
+    """A matrix that can be adapted. With `experts`, a stack of so many, and its weights are stacked likewise."""
+
+    name: str
+    layer: int
+    kind: Literal["attention", "feed_forward", "router"]
+    inputs: int
+    outputs: int
+    experts: int = 0
+
+    def shape(self, *dimensions: int) -> tuple[int, ...]:
+        return (self.experts, *dimensions) if self.experts else dimensions
+
+    @property
+    def projection(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Overlay:
+    """One set of weights for all rows, or one for each row."""
+
+    rows: Sequence[Weights]
+    scale: float = 1.0
+    observer: Observer | None = None
+
+
+_active: ContextVar[tuple[Sequence[Overlay], Sequence[int] | None]] = ContextVar("overlays", default=((), None))
+
+
+@contextmanager
+def applied(overlays: Sequence[Overlay], tokens: Sequence[int] | None = None) -> Iterator[None]:
+    """Row i is the next `tokens[i]` tokens of a packed sequence; by default, the rows of a rectangular batch.
+
+    Under gradient checkpointing, enter this inside the function that is recomputed.
+    """
+    reset = _active.set((overlays, tokens))
+    try:
+        yield
+    finally:
+        _active.reset(reset)
+
+
+def layer_list(model: Any) -> tuple[str, nn.ModuleList]:
+    """A transformer's layers and their name: the outermost list that is as long as the model is deep."""
+    depth = model.config.get_text_config().num_hidden_layers
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return name, module
+    raise MemtoolError(f"{type(model).__name__} has no list of separate layers to adapt. Choose another backbone.")
+
+
+def open_sites(model: Any) -> list[Site]:
+    """Make every matrix in the model's layers heed `applied`, and list them. A second call changes nothing."""
+    prefix, layers = layer_list(model)
+    sites = []
+    for index, layer in enumerate(layers):
+        for inner, module in layer.named_modules():
+            name, forward = f"{prefix}.{index}.{inner}", None
+            if isinstance(module, nn.Linear):
+                kind: Any = "attention" if "attn" in inner or "attention" in inner else "feed_forward"
+                sites.append(Site(name, index, kind, module.in_features, module.out_features))
+                forward = _linear
+            elif isinstance(getattr(module, "gate_up_proj", None), Tensor):
+                experts, width, inner_width = module.down_proj.shape
+                sizes = {"gate": (width, inner_width), "up": (width, inner_width), "down": (inner_width, width)}
+                sites += [Site(f"{name}.{key}_proj", index, "feed_forward", *sizes[key], experts) for key in sizes]
+                forward = _experts
+            elif type(module).__name__.endswith("Router"):
+                sites.append(Site(name, index, "router", *reversed(module.weight.shape)))
+                forward = _router
+            if forward:
+                module.forward = partial(forward, module, name)
+    return sites
+
+
+def choose_sites(sites: Sequence[Site], targets: Sequence[str]) -> list[Site]:
+    """Those whose kind or projection is named. A name that matches nothing is an error."""
+    known = dict.fromkeys([*(site.kind for site in sites), *(site.projection for site in sites)])
+    for target in targets or [""]:
+        if target not in known:
+            raise MemtoolError(f"The target '{target}' matches nothing in this backbone. It has: {', '.join(known)}.")
+    return [site for site in sites if site.kind in targets or site.projection in targets]
+
+
+def _runs(overlay: Overlay, total: int) -> list[tuple[Weights, int]]:
+    """Stretches of tokens that share their weights, and their lengths."""
+    rows, tokens = overlay.rows, _active.get()[1]
+    if tokens is None or len(rows) == 1:
+        tokens = [total // len(rows)] * len(rows)
+    runs = [list(run) for _, run in groupby(zip(rows, tokens, strict=True), key=lambda pair: id(pair[0]))]
+    return [(run[0][0], sum(count for _, count in run)) for run in runs]
+
+
+def _reaches(overlay: Overlay, name: str) -> bool:
+    return any(f"{name}.B" in weights or f"{name}.W" in weights for weights in overlay.rows)
+
+
+def _add(y: Tensor, x: Tensor, name: str, weights: Weights, scale: float, times: Callable = F.linear) -> Tensor:
+    """y plus the site's correction for x. `times(x, matrix)` is x @ matrix.T."""
+    if f"{name}.W" in weights:
+        return y + times(x, weights[f"{name}.W"].to(x.dtype))
+    if f"{name}.B" not in weights:
+        return y
+    code, b = times(x, weights[f"{name}.A"].to(x.dtype)) * scale, weights[f"{name}.B"].to(x.dtype)
+    return torch.addmm(y, code, b.T) if b.dim() == 2 else y + times(code, b)
+
+
+class _Merged(torch.autograd.Function):
+    """y = x (W + scale · B A)ᵀ + bias. With many tokens it is cheaper to add to W than to y, and to x's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(x, weight, a, b)
+        ctx.scale = scale
+        return F.linear(x, torch.addmm(weight, b, a, alpha=scale), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, a, b = ctx.saved_tensors
+        need_x, _, _, need_a, need_b, _ = ctx.needs_input_grad
+        grad_x = grad @ torch.addmm(weight, b, a, alpha=ctx.scale) if need_x else None
+        grad_a = (grad @ b).T @ x * ctx.scale if need_a else None
+        grad_b = ((x @ a.T).T @ grad).T * ctx.scale if need_b else None
+        return grad_x, None, None, grad_a, grad_b, None
+
+
+def _pays_to_merge(module: nn.Linear, name: str, overlay: Overlay, x: Tensor) -> bool:
+    # In half precision a small correction would be rounded away in the sum with W.
+    exact = module.weight.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+    many = len(x) * (module.in_features + module.out_features) > module.in_features * module.out_features
+    return exact and many and len(overlay.rows) == 1 and f"{name}.B" in overlay.rows[0]
+
+
+def _linear(module: nn.Linear, name: str, given: Tensor) -> Tensor:
+    x = given.reshape(-1, given.shape[-1])
+    overlays = [overlay for overlay in _active.get()[0] if _reaches(overlay, name)]
+    for overlay in overlays:
+        if overlay.observer:
+            overlay.observer(name, [x])
+    if overlays and _pays_to_merge(module, name, overlays[0], x):
+        first = overlays.pop(0)
+        pair = first.rows[0][f"{name}.A"], first.rows[0][f"{name}.B"]
+        y = _Merged.apply(x, module.weight, module.bias, *pair, first.scale)
+    else:
+        y = type(module).forward(module, x)
+    for overlay in overlays:
+        weights, sizes = zip(*_runs(overlay, len(x)), strict=True)
+        if len(weights) == 1:
+            y = _add(y, x, name, weights[0], overlay.scale)
+        else:
+            parts = zip(y.split(sizes), x.split(sizes), weights, strict=True)
+            y = torch.cat([_add(part, inputs, name, own, overlay.scale) for part, inputs, own in parts])
+    return y.view(*given.shape[:-1], y.shape[-1])
+
+
+def _router(module: nn.Module, name: str, x: Tensor) -> Any:
+    """A router reads its own weight, so it is run as a copy whose weight holds the correction. Rows share it."""
+    stand_in = object.__new__(type(module))
+    weight: Any = module.weight
+    for overlay in _active.get()[0]:
+        if _reaches(overlay, name):
+            (weights,) = overlay.rows
+            weight = weight + (overlay.scale * weights[f"{name}.B"] @ weights[f"{name}.A"]).to(weight.dtype)
+    stand_in.__dict__.update(module.__dict__, _parameters={**module._parameters, "weight": weight})
+    return type(module).forward(stand_in, x)
+
+
+def _grouped(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiplies the tokens up to `ends[e]` by `matrices[e]`, transposed."""
+    aligned = matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0
+    if x.is_cuda and x.dtype == torch.bfloat16 and aligned and torch.cuda.get_device_capability(x.device) >= (8, 0):
+        return F.grouped_mm(x.contiguous(), matrices.mT, offs=ends)
+    parts = x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+    return torch.cat([F.linear(part, matrix) for part, matrix in zip(parts, matrices.unbind(), strict=True)])
+
+
+def _experts(module: Any, name: str, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """x [tokens, width]; chosen and shares [tokens, k]. No adapted copy of the experts' weights is ever built."""
+    projections = [f"{name}.{key}_proj" for key in ("gate", "up", "down")]
+    overlays = [overlay for overlay in _active.get()[0] if any(_reaches(overlay, site) for site in projections)]
+    if not overlays:
+        return type(module).forward(module, x, chosen, shares)
+    rows = max(len(overlay.rows) for overlay in overlays)
+    if rows > 1:  # a grouped product takes one matrix for each expert, so rows with weights of their own go apart
+        sizes = list(_active.get()[1] or [len(x) // rows] * rows)
+        outputs = []
+        for row, parts in enumerate(zip(x.split(sizes), chosen.split(sizes), shares.split(sizes), strict=True)):
+            with applied([Overlay([each.rows[row % len(each.rows)]], each.scale, each.observer) for each in overlays]):
+                outputs.append(_experts(module, name, *parts) if sizes[row] else parts[0])
+        return torch.cat(outputs)
+
+    experts, order = chosen.flatten().sort(stable=True)
+    bounds = torch.arange(len(module.down_proj), device=x.device)
+    ends = torch.searchsorted(experts, bounds, right=True, out_int32=True)
+    times = partial(_grouped, ends=ends)
+
+    def adapted(y: Tensor, inputs: Tensor, site: str) -> Tensor:
+        for overlay in overlays:
+            if overlay.observer and _reaches(overlay, site):
+                overlay.observer(site, inputs.tensor_split(ends[:-1].tolist()))
+            y = _add(y, inputs, site, overlay.rows[0], overlay.scale, times)
+        return y
+
+    restore = order.argsort()
+    routed = _Permuted.apply(x.repeat_interleave(chosen.shape[1], dim=0), order, restore)
+    gate, up = times(routed, module.gate_up_proj).chunk(2, dim=-1)
+    inner = module.act_fn(adapted(gate, routed, projections[0])) * adapted(up, routed, projections[1])
+    # Weighting before the last projection, which is linear, saves keeping its wider output for the backward pass.
+    inner = inner * shares.flatten()[order, None].to(inner.dtype)
+    output = adapted(times(inner, module.down_proj), inner, projections[2])
+    return _Permuted.apply(output, restore, order).view(*chosen.shape, -1).sum(1).to(x.dtype)
+
+
+class _Permuted(torch.autograd.Function):
+    """x[order]. Knowing the inverse order spares the backward pass a scatter with atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return grad.index_select(0, ctx.saved_tensors[0]), None, None

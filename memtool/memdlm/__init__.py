@@ -1,0 +1,1 @@
+"""MemDLM: masked diffusion with a memory in fast weights."""

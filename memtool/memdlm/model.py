@@ -1,0 +1,242 @@
+"""MemDLM behind the protocol that every method meets."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memtool.adapter import Adapter
+from memtool.backbones.diffusion import DiffusionBackbone, empty_model, family_of, load_diffusion
+from memtool.backbones.diffusion_attention import Row
+from memtool.backbones.diffusion_families import Family
+from memtool.backbones.diffusion_stack import Stack
+from memtool.backbones.loading import Checkpoint
+from memtool.data.episodes import Episode, Messages
+from memtool.errors import MemtoolError
+from memtool.fast_weights import FastWeights
+from memtool.low_rank import Overlay, Site, choose_sites, open_sites
+from memtool.memdlm import peft_format
+from memtool.memdlm.bilevel import InnerLoop, outer_losses
+from memtool.memdlm.config import DiffusionDecoding, MemDLMConfig
+from memtool.memdlm.denoiser import Denoiser
+from memtool.memdlm.examples import Dialogue, DiffusionExample, Encoder, builtin_episode
+from memtool.memdlm.noising import Noised, draw_anchor, draw_ratio, draw_stages
+from memtool.memdlm.retention import stored_shapes
+from memtool.memdlm.sampler import Reply, decode
+from memtool.memdlm.writing import Writer, is_empty
+from memtool.model import Loss, MemoryModel, OnText, Written
+from memtool.progress import Progress
+from memtool.settings import Loading
+from memtool.tensors import Tensors, check_shapes
+
+
+def _resolved(config: MemDLMConfig, family: Family) -> MemDLMConfig:
+    """Fill in what depends on the backbone.
+
+    A masked LM has yet to learn where a reply ends, and in a short run the rare, heavily weighted examples with few
+    masks would be mostly noise.
+    """
+    defaults: dict[str, Any] = {
+        "lora_targets": ("attention", "feed_forward", "router")[: 2 + family.adapts_router],
+        "reply_length": 0 if family.native else min(16, config.max_length // 2),
+        "min_mask_ratio": 0.001 if family.native else 0.5,
+    }
+    return replace(config, **{name: value for name, value in defaults.items() if getattr(config, name) is None})
+
+
+def _lora_sites(sites: Sequence[Site], config: MemDLMConfig) -> list[Site]:
+    chosen = choose_sites(sites, config.lora_targets or ())
+    if len({site.projection for site in chosen if site.experts} & {"gate_proj", "up_proj"}) == 1:
+        raise MemtoolError("PEFT cannot load a LoRA on just one of fused experts' gate_proj and up_proj. Name both.")
+    return chosen
+
+
+class MemDLM(MemoryModel):
+    stream_is_final = False
+    backbone: DiffusionBackbone
+
+    def __init__(self, backbone: DiffusionBackbone, config: MemDLMConfig) -> None:
+        config = _resolved(config, backbone.family)
+        super().__init__(backbone, config)
+        stack, sites = Stack(backbone), open_sites(backbone.model)
+        cut = min(int(round((1 - config.fast_layers) * len(stack.layers), 6)), len(stack.layers) - 1)
+        top = [site for site in sites if site.layer >= cut and site.kind != "router"]
+        full = config.fast_form == "full"
+        self.fast = FastWeights(choose_sites(top, config.fast_targets), config.fast_rank, config.fast_alpha, full)
+        self.lora = FastWeights(_lora_sites(sites, config), config.lora_rank, config.lora_alpha)
+        self.weights = self.lora.fresh(torch.default_generator, backbone.device)
+        self.denoiser = Denoiser(stack, cut, (self.lora.overlay([self.weights]),))
+        self.encoder = Encoder(backbone, config.max_length, config.reply_length or 0)
+
+    @classmethod
+    def load_backbone(cls, checkpoint: Checkpoint, loading: Loading) -> DiffusionBackbone:
+        return load_diffusion(checkpoint, loading)
+
+    @classmethod
+    def training_bytes(cls, checkpoint: Checkpoint, config: Any, training: Any, element_size: int) -> tuple[int, int]:
+        """The LoRA, its gradient and AdamW's two moments, in fp32. Activations depend on the data."""
+        model = empty_model(checkpoint)
+        sites = _lora_sites(open_sites(model), _resolved(config, family_of(checkpoint)))
+        trained = sum(math.prod(site.shape(config.lora_rank, site.inputs + site.outputs)) for site in sites)
+        return model.num_parameters(), 16 * trained
+
+    # The adapter
+
+    @classmethod
+    def import_released(cls, folder: Path, location: str) -> Adapter:
+        return peft_format.read_released(folder, location)
+
+    def adapter_tensors(self) -> Tensors:
+        return {peft_format.peft_name(name): tensor for name, tensor in self.weights.items()}
+
+    def snapshot(self, training: dict[str, Any] | None) -> Adapter:
+        stacked = super().snapshot(training)
+        self._adapter = replace(stacked, tensors=peft_format.by_expert(stacked.tensors))
+        return self._adapter
+
+    def restore(self, adapter: Adapter) -> None:
+        checkpoint, own = self.backbone.checkpoint, peft_format.by_expert(self.adapter_tensors())
+        stored = adapter.tensors
+        if stored.keys() != own.keys():
+            stored = peft_format.native_names(stored, self.backbone.family, checkpoint)
+        what = f"For the backbone {checkpoint.id}, the adapter {adapter.location}"
+        check_shapes(stored, {name: tensor.shape for name, tensor in own.items()}, what)
+        with torch.no_grad():
+            for name, tensor in own.items():
+                tensor.copy_(stored[name])
+        self._adapter = adapter
+
+    def companion_files(self) -> dict[str, str]:
+        return {
+            peft_format.PEFT_CONFIG: peft_format.peft_config(self.config, self.backbone.checkpoint, self.lora.sites)
+        }
+
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        return stored_shapes(self.fast.sites, self.config.memory_rank)
+
+    def describe(self) -> dict[str, str]:
+        def place(weights: FastWeights) -> str:
+            names = dict.fromkeys(site.name.partition(f".{site.layer}.")[2] for site in weights.sites)
+            form = "whole matrices" if weights.full else f"rank {weights.rank}"
+            return f"{form} on {', '.join(names)} of layers {weights.sites[0].layer} to {weights.sites[-1].layer}"
+
+        block = self.backbone.family.attention_block
+        attention = f"causal between blocks of {block}" if block else "bidirectional"
+        return {"LoRA": place(self.lora), "Fast weights": place(self.fast), "Attention": attention}
+
+    # Memory and decoding
+
+    def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
+        return Writer(self.denoiser, self.fast, self.config, content).write(tensors, progress)
+
+    def _logits(self, ids: Tensor, mask: Tensor, memories: list[Tensors]) -> Tensor:
+        """Padding, on either side, is left out of the pass; its logits are zero."""
+        rows = [Row(row[real]) for row, real in zip(ids.cpu(), mask.cpu(), strict=True)]
+        logits = torch.zeros(*ids.shape, self.backbone.vocab_size, device=ids.device)
+        if mask.any():
+            denoiser = self.denoiser.plus(Overlay(_in_use(memories)))
+            logits[mask] = denoiser.logits(rows, [torch.arange(len(row.ids)) for row in rows])
+        return logits
+
+    def _generate(
+        self, prompts: list[list[int]], memories: list[Tensors], decoding: DiffusionDecoding, on_text: OnText | None
+    ) -> list[list[int]]:
+        memories = _in_use(memories)
+        adapted = [
+            self._adapted(*row, decoding) if decoding.adapt else {} for row in zip(prompts, memories, strict=True)
+        ]
+
+        def denoiser_for(rows: list[int]) -> Denoiser:
+            own = self.fast.overlay([adapted[row] for row in rows])
+            return self.denoiser.plus(Overlay([memories[row] for row in rows]), own)
+
+        replies = [Reply(prompt, self.backbone, decoding, self.config.reply_length) for prompt in prompts]
+        return decode(replies, denoiser_for, on_text)
+
+    def _adapted(self, prompt: list[int], memory: Tensors, decoding: DiffusionDecoding) -> Tensors:
+        """Fast weights fitted to the prompt, on top of the memory. An adapter trained with no inner steps takes two."""
+        config = replace(self.config, inner_steps=self.config.inner_steps or 2)
+        generator, ids = torch.Generator().manual_seed(decoding.seed or 0), torch.tensor(prompt)
+        anchor = draw_anchor(ids, torch.ones_like(ids, dtype=torch.bool), decoding.adapt_ratio, generator)
+        sample, weights = draw_stages(anchor, config, generator), self.fast.fresh(generator, self.backbone.device)
+        denoiser = replace(self.denoiser.plus(Overlay([memory])), checkpointing=len(prompt) > self.config.max_length)
+        return InnerLoop(config, self.fast, weighted=False).run(denoiser, [sample], [weights])[0]
+
+    # Training
+
+    def builtin_episodes(self, count: int, seed: int, progress: Progress) -> list[Episode]:
+        rng = Random(seed)
+        return [builtin_episode(rng) for _ in range(count)]
+
+    def encode(self, episode: Episode) -> DiffusionExample | str:
+        return self.encoder.episode(episode)
+
+    def _anchor(self, dialogue: Dialogue, generator: torch.Generator) -> Noised:
+        return draw_anchor(
+            dialogue.ids, dialogue.maskable, draw_ratio(self.config.min_mask_ratio, generator), generator
+        )
+
+    def loss(self, examples: Sequence[DiffusionExample], seeds: Sequence[int], checkpointing: bool) -> Loss:
+        """`total` is after adaptation. φ has just seen those labels, so only the loss before compares with MDLM's."""
+        samples, weights, scales = [], [], []
+        for example, seed in zip(examples, seeds, strict=True):
+            generator = torch.Generator().manual_seed(seed)
+            drawn = torch.randperm(len(example.dialogues), generator=generator)[: self.config.dialogues_per_step]
+            # All anchors come first, so that runs with and without an inner loop meet the same ones.
+            for anchor in [self._anchor(example.dialogues[number], generator) for number in drawn]:
+                if anchor.anchor.any():
+                    samples.append(draw_stages(anchor, self.config, generator))
+                    scales.append(len(example.dialogues) / len(drawn))
+                    weights += [self._fresh(generator)] if self.config.inner_steps else []
+        if samples:
+            inner = InnerLoop(self.config, self.fast, weighted=True)
+            denoiser = replace(self.denoiser, checkpointing=checkpointing)
+            after, before = outer_losses(denoiser, inner, samples, weights, scales)
+        else:
+            after = before = torch.stack([tensor.sum() for tensor in self.weights.values()]).sum() * 0
+        return Loss(after, {"loss_before_adaptation": before.detach()})
+
+    def _fresh(self, generator: torch.Generator) -> Tensors:
+        """Every expert's A is too much to draw on the CPU for each example, so a GPU draws its own."""
+        device, seed = self.backbone.device, int(torch.randint(2**62, (), generator=generator))
+        return self.fast.fresh(torch.Generator(device).manual_seed(seed), device)
+
+    @torch.no_grad()
+    def validation_losses(
+        self, examples: Sequence[DiffusionExample], others: Sequence[DiffusionExample]
+    ) -> dict[str, Tensor]:
+        """The standard loss, with no fast weights, under masks that are the same at every validation."""
+        losses = {name: torch.zeros((), device=self.backbone.device) for name in ("right context", "wrong context")}
+        inner = InnerLoop(self.config, self.fast, weighted=True)
+        for example, other in zip(examples, others, strict=True):
+            drawn = example.dialogues[: self.config.dialogues_per_step]
+            for messages, dialogue in zip(example.episode.dialogues, drawn, strict=False):
+                sample = self._anchor(dialogue, torch.Generator().manual_seed(zlib.crc32(dialogue.ids.numpy())))
+                if not sample.anchor.any():
+                    continue
+                wrong = self.encoder.dialogue(other.episode.context, messages) or dialogue
+                for name, each in ("right context", sample), ("wrong context", _moved(sample, wrong)):
+                    scale = example.label_count / sum(int(own.maskable.sum()) for own in drawn)
+                    losses[name] += outer_losses(self.denoiser, inner, [each], [], [scale])[0]
+        return losses
+
+
+def _moved(sample: Noised, dialogue: Dialogue) -> Noised:
+    """The same reply tokens masked, after another prompt."""
+    places, pattern = dialogue.maskable.nonzero()[:, 0], sample.anchor[sample.maskable]
+    anchor = torch.zeros_like(dialogue.maskable)
+    anchor[places[: len(pattern)]] = pattern[: len(places)]
+    return Noised(dialogue.ids, dialogue.maskable, sample.ratio, anchor) if anchor.any() else sample
+
+
+def _in_use(memories: list[Tensors]) -> list[Tensors]:
+    """An empty memory costs nothing. Rows that shared a dictionary still do."""
+    distinct = {id(memory): memory for memory in memories}
+    used = {key: {} if is_empty(memory) else memory for key, memory in distinct.items()}
+    return [used[id(memory)] for memory in memories]

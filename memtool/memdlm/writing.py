@@ -1,0 +1,167 @@
+"""Fits fast weights to a text until they give it back. The inner loop's two steps would store almost nothing.
+
+A text is taken a passage at a time, so peak memory does not grow with it. Each round masks the passage afresh, most
+often where words are still missed. The lower layers, which cost most, run once for a masking; later rounds replay it.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from memtool.backbones.diffusion_stack import Pass
+from memtool.data.episodes import Messages
+from memtool.errors import MemtoolError
+from memtool.fast_weights import FastWeights, detached, gradients
+from memtool.low_rank import Overlay
+from memtool.memdlm.config import MemDLMConfig
+from memtool.memdlm.denoiser import Denoiser, picked
+from memtool.memdlm.maskings import Masker, Sentence, View
+from memtool.memdlm.retention import compressed, damped, sketch
+from memtool.model import Written
+from memtool.progress import Progress
+from memtool.tensors import Tensors
+
+PASSAGE_TOKENS = 768
+BATCH_TOKENS = 320
+REPLAYS = 1  # earlier maskings that are trained on for each fresh one
+KEPT_MASKINGS = 96
+CHECK_EVERY = 8  # rounds
+MISSED_WEIGHT = 6.0  # how much likelier a word is to be masked while it is missed
+OWN, OLD = 0.5, 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    views: Sequence[View]
+    state: Pass  # at the cut
+
+    def outputs(self, denoiser: Denoiser) -> tuple[Tensor, Tensor]:
+        masks = [view.mask for view in self.views]
+        return denoiser.upper(self.state, masks), picked([view.ids for view in self.views], masks)
+
+
+def _groups(items: Sequence[Any], size: Callable[[Any], int], limit: int) -> Iterator[Sequence[Any]]:
+    """Consecutive items in as few groups of about `limit` as will do, of even size."""
+    total = sum(map(size, items))
+    share, start, filled = total / -(-total // limit), 0, 0.0
+    for stop, item in enumerate(items, 1):
+        filled += size(item)
+        if filled >= share or stop == len(items):
+            yield items[start:stop]
+            start, filled = stop, filled - share
+
+
+class Writer:
+    def __init__(self, denoiser: Denoiser, fast: FastWeights, config: MemDLMConfig, content: Messages | Tensor) -> None:
+        self.denoiser, self.fast, self.config = denoiser.frozen(), replace(fast, full=False), config
+        self.masker = Masker(denoiser.stack.backbone.chat, content)
+        self.rng, self.generator = Random(0), torch.Generator().manual_seed(0)
+        if not self.masker.sentences:
+            raise MemtoolError("There is nothing to write: this backbone's tokenizer finds no token in the text.")
+
+    @torch.no_grad()
+    def write(self, memory: Tensors, progress: Progress) -> Written:
+        passages = list(_groups(self.masker.sentences, len, PASSAGE_TOKENS))
+        rounds, before = self.config.write_rounds, self.denoiser.plus(Overlay([memory]))
+        probes = [self.masker.tiling(passage, self.rng) for passage in passages]
+        held_before = 0
+        for number, (passage, views) in enumerate(zip(passages, probes, strict=True)):
+            probe = list(self._batches(views))
+            held_before += self._test(before, probe)[0]
+            for done, memory in self._fit(passage, probe, memory):  # noqa: B020
+                progress("Writing", number * rounds + done, len(passages) * rounds)
+        # Tested at the end, since a later passage may have cost an earlier one something.
+        after = self.denoiser.plus(Overlay([memory]))
+        held = sum(self._test(after, list(self._batches(views)))[0] for views in probes[:-1])
+        held += self._test(after, probe)[0]
+        tokens = sum(map(len, self.masker.sentences))
+        return Written(memory, tokens, held / tokens, held_before / tokens)
+
+    def _batches(self, views: Sequence[View]) -> Iterator[Batch]:
+        for group in _groups(views, lambda view: len(view.ids), BATCH_TOKENS):
+            yield Batch(group, self.denoiser.lower([view.ids for view in group], [view.mask for view in group]))
+
+    def _test(self, denoiser: Denoiser, probe: Sequence[Batch]) -> tuple[int, set[tuple[Sentence, int]]]:
+        """How many masked tokens are the likeliest in their place, and the words that are missed."""
+        hits, missed = 0, set()
+        for batch in probe:
+            right = denoiser.by_token(lambda x, y: denoiser.head(x).argmax(-1) == y, *batch.outputs(denoiser)).tolist()
+            owners = [owner for view in batch.views for owner in view.owners]
+            hits += sum(right)
+            missed |= {owner for owner, hit in zip(owners, right, strict=True) if not hit}
+        return hits, missed
+
+    def _inputs(self, memory: Tensors, probe: Sequence[Batch]) -> Tensors:
+        """For each site, a sketch of its inputs on this passage."""
+        seen: dict[str, list[Sequence[Tensor]]] = defaultdict(list)
+        watching = self.denoiser.plus(Overlay([memory], observer=lambda name, inputs: seen[name].append(inputs)))
+        for batch in probe:
+            batch.outputs(watching)
+        sketches = {}
+        for site in self.fast.sites:
+            experts = [torch.cat(inputs).float() for inputs in zip(*seen.pop(site.name), strict=True)]
+            rows = pad_sequence([inputs / max(1, len(inputs)) ** 0.5 for inputs in experts], batch_first=True)
+            sketches[site.name] = sketch(rows if site.experts else rows[0], memory[f"{site.name}.K"].shape[-2])
+        return sketches
+
+    def _fit(
+        self, passage: Sequence[Sentence], probe: Sequence[Batch], memory: Tensors
+    ) -> Iterator[tuple[int, Tensors]]:
+        """Yields the rounds done, and the memory: as it was, until the last yield."""
+        config, inputs = self.config, self._inputs(memory, probe)
+        weights = self.fast.fresh(self.generator, self.denoiser.stack.backbone.device)
+        optimiser = torch.optim.Adam(weights.values(), config.write_learning_rate, betas=(0.9, 0.99))
+
+        def filtered() -> Tensors:
+            """Whitening by the passage's own inputs speeds learning; damping the earlier ones protects their texts."""
+            result = dict(weights)
+            for name, own in inputs.items():
+                result[f"{name}.A"] = damped(damped(weights[f"{name}.A"], own, OWN), memory[f"{name}.K"], OLD)
+            return result
+
+        def adapted() -> Denoiser:
+            return self.denoiser.plus(Overlay([memory] if memory_in_use else [{}]), self.fast.overlay([filtered()]))
+
+        memory_in_use = not is_empty(memory)
+        pool: deque[Batch] = deque(maxlen=KEPT_MASKINGS)
+        need: dict[tuple[Sentence, int], float] = defaultdict(lambda: 1.0)
+        for done in range(config.write_rounds):
+            if done % CHECK_EVERY == 0:
+                hits, missed = self._test(adapted(), probe)
+                if hits >= config.write_target * sum(map(len, passage)):
+                    break
+                for word in need.keys() | missed:
+                    need[word] = 1 + (need[word] - 1) / 2 + MISSED_WEIGHT * (word in missed)
+            for group in optimiser.param_groups:
+                group["lr"] = config.write_learning_rate * min(1, 2 * (1 - done / config.write_rounds))
+            for fresh in self._batches(self.masker.fresh(passage, need, self.rng)):
+                for batch in [fresh, *self.rng.sample(pool, min(REPLAYS, len(pool)))]:
+                    with torch.enable_grad():
+                        loss = self.denoiser.cross_entropy(*batch.outputs(adapted())).mean()
+                    for name, gradient in gradients(loss, [weights])[0].items():
+                        weights[name].grad = gradient
+                    torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+                    optimiser.step()
+                pool.append(fresh)
+            yield done, memory
+        yield config.write_rounds, self._folded(memory, detached(filtered()), inputs)
+
+    def _folded(self, memory: Tensors, weights: Tensors, inputs: Tensors) -> Tensors:
+        result = {}
+        for name, own in inputs.items():
+            a, b, keys = (memory[f"{name}.{letter}"] for letter in "ABK")
+            keys = sketch(torch.cat([keys, own], dim=-2), keys.shape[-2])
+            both_a = torch.cat([a, weights[f"{name}.A"] * self.fast.alpha / self.fast.rank], dim=-2)
+            a, b = compressed(both_a, torch.cat([b, weights[f"{name}.B"]], dim=-1), keys, a.shape[-2])
+            result |= {f"{name}.A": a, f"{name}.B": b, f"{name}.K": keys}
+        return result
+
+
+def is_empty(memory: Tensors) -> bool:
+    return not any(tensor.any() for name, tensor in memory.items() if name.endswith(".B"))
