@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from pathlib import PurePath
+from typing import Any
 
 from memtool.data.raw import MAX_DOCUMENT_BYTES, Unreadable, check_size, decode, normalised
 from memtool.errors import MemtoolError, first_line
@@ -56,6 +57,8 @@ def _html(markup: bytes | str) -> str:
         element.clear()
     if page.title:
         page.title.name = "p"  # else it runs into the first line
+    for ordered in page.find_all("ol"):
+        _number_items(page, ordered)
     converter = MarkdownConverter(
         strip=_DECORATION,
         heading_style="atx",
@@ -65,6 +68,16 @@ def _html(markup: bytes | str) -> str:
         table_infer_header=True,
     )
     return converter.convert_soup(page)
+
+
+def _number_items(page: Any, ordered: Any) -> None:
+    """Each item becomes a list of its own: markdownify numbers an item by counting all before it, in quadratic time."""
+    start = str(ordered.get("start", ""))
+    for number, item in enumerate(ordered.find_all("li", recursive=False), int(start) if start.isdecimal() else 1):
+        inner = page.new_tag("li")
+        inner.extend(item.contents)
+        item.name, item["start"] = "ol", str(number)
+        item.append(inner)
 
 
 def _docx(content: bytes, name: str) -> str:

@@ -118,7 +118,7 @@ def _records(source: str, splits: Sequence[str], left_out: _LeftOut) -> list[Pas
                 continue
         records.append(replace(record, questions=tuple(usable)))
     for index, questions in asked.values():
-        records[index] = replace(records[index], questions=tuple(questions))  # type: ignore[call-arg]
+        records[index] = replace(records[index], questions=tuple(questions))  # type: ignore[arg-type]
     return records
 
 

@@ -37,10 +37,13 @@ _BABI_QUESTION = re.compile(r"\? ?[\t|][^\t|\n]{1,99}[\t|]\d")
 
 def read_rows(source: str, splits: Sequence[str] = EVALUATION_SPLITS) -> Iterator[Row]:
     """The rows of a file or a Hub dataset, whatever their keys. `splits` are tried where the name gives none."""
-    path = Path(source).expanduser()
-    if HUB_DATASET.fullmatch(source) and path.suffix.lower() not in _FILE_SUFFIXES and not path.exists():
-        return checked(hub_rows(source, splits))
-    return checked(_file_rows(source, path.suffix.lower()))
+    return checked(hub_rows(source, splits) if is_hub_dataset(source) else _file_rows(source))
+
+
+def is_hub_dataset(source: str) -> bool:
+    """A mistyped `data/train.jsonl` is a missing file, and is not looked up."""
+    path = Path(source)
+    return bool(HUB_DATASET.fullmatch(source)) and path.suffix.lower() not in _FILE_SUFFIXES and not path.exists()
 
 
 def checked(rows: Iterable[Row]) -> Iterator[Row]:
@@ -59,8 +62,8 @@ def _within_limits(row: Row) -> Row:
     return row
 
 
-def _file_rows(source: str, suffix: str) -> Iterable[Row]:
-    name = label(source)
+def _file_rows(source: str) -> Iterable[Row]:
+    name, suffix = label(source), Path(source).suffix.lower()
     content = read_bytes(source, MAX_DATA_BYTES if suffix in DATA_SUFFIXES else MAX_DOCUMENT_BYTES)
     if suffix == ".parquet":
         return _parquet_rows(content, name)

@@ -50,9 +50,9 @@ def test_html_gives_what_a_reader_sees(tmp_path):
     page = """<html><head><meta charset="windows-1252"><title>Café</title><style>p {color: red}</style></head>
     <body><nav>Home</nav><script>track()</script><!-- draft -->
     <h1>Trip</h1><p>Gate <b>B</b>7 &amp; <a href="/x">seat_4</a>
-    <p hidden>Old<ul><li>one<li>two</ul><table><tr><td>Ann</td><td>12</td></tr></table>"""
+    <p hidden>Old<ol start=3><li>one<li>two</ol><table><tr><td>Ann</td><td>12</td></tr></table>"""
     lines = [line.strip() for line in text(tmp_path, "a.html", page.encode("cp1252")).splitlines() if line.strip()]
-    assert lines == ["Café", "# Trip", "Gate B7 & seat_4", "- one", "- two", "| Ann | 12 |", "| --- | --- |"]
+    assert lines == ["Café", "# Trip", "Gate B7 & seat_4", "3. one", "4. two", "| Ann | 12 |", "| --- | --- |"]
 
 
 def test_docx_keeps_tables_and_tracked_insertions_but_not_deletions(tmp_path):
