@@ -44,6 +44,8 @@ def adapter_for(path: Path, named: Name | None) -> Adapter:
         return open_adapter(named or DEFAULT_ADAPTER)
     memory = Memory.open(path)
     places = [named] if named else [*memory.adapter_locations, DEFAULT_ADAPTER]
+    # A Hub id with no revision means the commit that the memory was written with, wherever the repo is now.
+    places[:0] = [pinned for pinned in memory.adapter_locations if named and pinned.startswith(f"{named}@")]
     mismatch = None
     for place in places:
         if named or Path(place).is_dir() or hub.is_hub_id(str(place)):

@@ -28,6 +28,7 @@ class Source:
     tokens: int
     held: float | None = None  # the share of its tokens that the memory gave back, right after the write
     held_before: float | None = None  # the control: the same test on the memory as it was before
+    digest: str | None = None  # of a document's text, by which it is known again
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class Memory:
         """This memory after a write. Writes in a row under one name share an entry, so chat cannot grow the header."""
         check_finite(tensors, "The new memory, which was dropped,")
         sources = self.sources
-        if sources and sources[-1].name == source.name:
+        if sources and (sources[-1].name, sources[-1].digest) == (source.name, source.digest):
             sources, source = sources[:-1], replace(source, tokens=source.tokens + sources[-1].tokens)
         return replace(self, tensors=tensors, sources=(*sources, source))
 

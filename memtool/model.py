@@ -74,6 +74,7 @@ class MemoryModel(ABC):
         memory: Memory | None = None,
         *,
         name: str = "text",
+        digest: str | None = None,
         progress: Progress = silent,
     ) -> Memory:
         """A new memory: `memory` plus a text, messages, or token ids ([length] or [1, length]) taken as they are."""
@@ -87,8 +88,8 @@ class MemoryModel(ABC):
             given = tuple(message for message in as_messages(content) if message.content.strip())
             if not given:
                 raise MemtoolError("There is nothing to write: the text is empty.")
-        tensors, *measures = self._write(given, memory.tensors, progress)
-        return memory.after(Source(name, *measures), tensors)  # type: ignore[arg-type]
+        tensors, tokens, held, held_before = self._write(given, memory.tensors, progress)
+        return memory.after(Source(name, tokens, held, held_before, digest), tensors)
 
     def logits(self, input_ids: Tensor, memory: Memories = None, attention_mask: Tensor | None = None) -> Tensor:
         """[batch, length, vocab], reading `memory` (one for all rows, or one for each) and never writing."""
@@ -286,8 +287,9 @@ class MemoryModel(ABC):
 
 def check_belongs(memory: Memory, adapter: Adapter, name: str) -> None:
     if memory.adapter_hash != adapter.hash:
+        place = f", at {memory.adapter_locations[0]}" if memory.adapter_locations else ""
         raise MemtoolError(
-            f"{name} was written through another adapter (weights {memory.adapter_hash[:12]}), not "
+            f"{name} was written through another adapter (weights {memory.adapter_hash[:12]}{place}), not "
             f"{adapter.location or 'this one'} (weights {adapter.hash[:12]}). "
             "Name its adapter with --adapter, or write a new memory."
         )

@@ -39,7 +39,8 @@ def run(conversation: "Conversation", text: str) -> bool:
             conversation.clear()
             terminal.note("Cleared the history. The memory is kept.")
         case "write":
-            write_memory.write(conversation, write_memory.read([str(path)]), terminal.note)
+            documents = write_memory.unwritten(conversation.memory, write_memory.read([str(path)]), terminal.note)
+            write_memory.write(conversation, documents, terminal.note)
         case "remember":
             with terminal.progress() as progress:
                 conversation.write(argument, name="chat", progress=progress)

@@ -13,7 +13,7 @@ from memtool.settings import Loading
 if TYPE_CHECKING:
     from memtool.conversation import Conversation
     from memtool.data.documents import Document
-    from memtool.memory import Source
+    from memtool.memory import Memory, Source
 
 
 @with_settings(Loading)
@@ -22,6 +22,7 @@ def write_memory(
     adapter: AdapterOption = None,
     memory: Annotated[Path, typer.Option(metavar="FILE", help="The memory to create or add to.")] = Path("state.pt"),
     backbone: BackboneOption = None,
+    again: Annotated[bool, typer.Option("--again", help="Write also what the memory has been given before.")] = False,
     **loading: Any,
 ) -> None:
     """Write files into a memory."""
@@ -30,11 +31,14 @@ def write_memory(
 
     from memtool import api
     from memtool.conversation import Conversation
+    from memtool.memory import Memory
 
     stored = api.adapter_for(memory, adapter)
     api.check_usable(stored)
-    conversation = Conversation(api.load(stored, backbone=backbone, **loading), memory)
-    write(conversation, documents, terminal.show)
+    if memory.expanduser().exists() and not again:
+        documents = unwritten(Memory.open(memory), documents, terminal.show)
+    if documents:
+        write(Conversation(api.load(stored, backbone=backbone, **loading), memory), documents, terminal.show)
 
 
 def read(sources: Sequence[str]) -> "list[Document]":
@@ -47,12 +51,24 @@ def read(sources: Sequence[str]) -> "list[Document]":
     return documents
 
 
+def unwritten(memory: "Memory", documents: "Sequence[Document]", report: Callable[[str], None]) -> "list[Document]":
+    """Writing a text twice would put its facts back over those that have updated them since."""
+    names = {source.digest: source.name for source in memory.sources}
+    for document in documents:
+        if known := names.get(document.digest):
+            alias = "" if known == document.name else f", as {known}"
+            report(f"Skipped {document.name}: already in the memory{alias}. `write-memory --again` writes it anew.")
+    return [document for document in documents if document.digest not in names]
+
+
 def write(conversation: "Conversation", documents: "Sequence[Document]", report: Callable[[str], None]) -> None:
     """Each document is saved as soon as it is written, so an interruption keeps those before it."""
     for document in documents:
         before = conversation.memory.tokens
         with terminal.progress() as progress:
-            memory = conversation.write(document.messages, name=document.name, progress=progress)
+            memory = conversation.write(
+                document.messages, name=document.name, digest=document.digest, progress=progress
+            )
         where = f" to {conversation.path}" if conversation.path else ""
         report(f"Wrote {document.name} ({memory.tokens - before:,} tokens){where}. {_held(memory.sources[-1])}")
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path, PurePath
 
@@ -11,7 +12,7 @@ from memtool.data.episodes import Message, Messages
 from memtool.data.extract import document_text
 from memtool.data.folders import walk
 from memtool.data.json_rows import json_rows, json_text
-from memtool.data.raw import MAX_DOCUMENT_BYTES, STDIN, Unreadable, label, normalised, read_bytes
+from memtool.data.raw import MAX_DOCUMENT_BYTES, NO_TEXT, STDIN, Unreadable, label, normalised, read_bytes
 from memtool.data.rows import JSON_START, JSON_SUFFIXES, checked
 from memtool.data.turns import conversation, is_conversation, typed_transcript
 from memtool.errors import MemtoolError
@@ -23,7 +24,7 @@ class Document:
     name: str  # never an absolute path, since a memory records it
     messages: Messages
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Of the text as read, so that a file which was only renamed or saved another way is known again."""
         return hashlib.sha256(json.dumps(self.messages).encode()).hexdigest()
@@ -70,7 +71,7 @@ def _read(source: str, name: str) -> Document:
     if not messages and PurePath(name).suffix.lower() in JSON_SUFFIXES:
         text = normalised(json_text(text, where))
         if not text:
-            raise Unreadable(where, "holds no text")
+            raise Unreadable(where, NO_TEXT)
     return Document(normalised(name), messages or (Message("user", text.strip()),))
 
 

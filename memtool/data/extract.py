@@ -8,7 +8,7 @@ import zipfile
 from pathlib import PurePath
 from typing import Any
 
-from memtool.data.raw import MAX_DOCUMENT_BYTES, Unreadable, check_size, decode, normalised
+from memtool.data.raw import MAX_DOCUMENT_BYTES, NO_TEXT, Unreadable, check_size, decode, normalised
 from memtool.errors import MemtoolError, first_line
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def document_text(content: bytes, name: str) -> str:
         raise Unreadable(name, f"damaged, encrypted or not what its name says ({first_line(error)})") from error
     check_size(text, name)
     if not text.strip():
-        raise Unreadable(name, "holds no text")
+        raise Unreadable(name, NO_TEXT)
     return normalised(text)
 
 

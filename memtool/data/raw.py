@@ -14,6 +14,7 @@ MAX_DATA_BYTES = 2 * 2**30  # LongAlpaca-12k is 0.5 GB
 MAX_DOCUMENT_BYTES = 256 * 2**20
 MAX_CHARS = 50_000_000  # in one row or document; about 12 million tokens
 MAX_DEPTH = 64
+NO_TEXT = "empty, or holds no text"
 TOO_DEEP = f"nested more deeply than the limit of {MAX_DEPTH} levels"
 
 _BINARY = "a binary file. Save it as text, CSV, PDF or DOCX"

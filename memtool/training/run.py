@@ -16,6 +16,7 @@ from accelerate.utils import broadcast, broadcast_object_list
 from memtool import api
 from memtool.backbones.loading import choose_device
 from memtool.data.episodes import Episode
+from memtool.data.rows import is_hub_dataset
 from memtool.errors import MemtoolError
 from memtool.model import MemoryModel
 from memtool.progress import Progress, silent
@@ -127,6 +128,7 @@ def _run_steps(plan: Plan, stepper: Stepper, examples: Examples, steps: int, fol
         "settings": asdict(config),
         "loading": asdict(replace(plan.loading, device=None)),
         "data_digest": plan.data_digest,
+        "hub_datasets": list(filter(is_hub_dataset, config.data)),  # `push` names these, and no other data
         "episodes": len(examples.training),
         "step": first,
         "validation": {},

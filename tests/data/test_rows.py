@@ -95,7 +95,7 @@ def test_a_folder_leaves_out_documents_but_not_broken_data(tmp_path, caplog):
     for name, content in [("a.jsonl", ROWS), (".env", "KEY=1"), ("empty.md", "")]:
         saved(tmp_path, name, content)
     assert read_episodes([str(tmp_path)])[0] == EXPECTED
-    assert ".env: hidden" in caplog.text and "empty.md: holds no text" in caplog.text
+    assert ".env: hidden" in caplog.text and "empty.md: empty" in caplog.text
     saved(tmp_path, "b.jsonl", "{")
     with pytest.raises(MemtoolError, match=r"b\.jsonl, line 1"):
         read_episodes([str(tmp_path)])
