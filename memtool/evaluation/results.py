@@ -1,0 +1,104 @@
+"""The format of results.json: figures and how they were measured, with no local path and none of the data's text.
+
+    {"format_version": 1, "results": [Result, ...]}
+
+A run's folder holds one result. An adapter's folder holds one for each task and data set, for its model card.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from memtool.errors import MemtoolError, first_line
+from memtool.files import check_version, save_bytes
+
+FORMAT_VERSION = 1
+RESULTS = "results.json"
+
+
+@dataclass(frozen=True)
+class Score:
+    metric: str
+    condition: str
+    value: float
+    low: float | None  # the 95% interval, where there is one
+    high: float | None
+    count: int
+    group: str = ""  # a part of the task; empty for the whole
+    length: int | None = None  # of the context in tokens, where the task sets it
+    control: str | None = None  # if given, the value is the paired difference `condition − control`
+    unit: str = "%"  # or empty, for a plain number
+
+    @property
+    def column(self) -> str:
+        return f"{self.condition} − {self.control}" if self.control else self.condition
+
+    @property
+    def part(self) -> str:
+        return ", ".join(filter(None, [self.group, f"{self.length:,} tokens" if self.length else ""]))
+
+    def text(self) -> str:
+        """`63.3 (46.7 to 80.0)`"""
+        form = ("+" if self.control else "") + (".1f" if self.unit else ".3f")
+        return f"{self.value:{form}}" + ("" if self.low is None else f" ({self.low:{form}} to {self.high:{form}})")
+
+
+@dataclass(frozen=True)
+class Cost:
+    condition: str
+    write_seconds: float  # for a context
+    answer_seconds: float  # for a question, with its share of a prefill
+    prompt_tokens: float  # for a question
+    bytes_kept: float  # for a context
+    clipped: int  # questions whose prompt lost a part of the context
+    tokens_dropped: float  # by each of those
+
+
+@dataclass(frozen=True)
+class Result:
+    task: str
+    data: str  # a Hub id, a public source or a bare file name
+    protocol: str
+    method: str
+    adapter_hash: str
+    backbone: str
+    machine: str
+    settings: dict[str, Any]
+    questions: int
+    contexts: int
+    scores: list[Score]
+    costs: list[Cost]
+    notes: list[str] = field(default_factory=list)
+
+
+def results_json(results: list[Result]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, "results": [asdict(result) for result in results]}, indent=2)
+
+
+def save_results(folder: Path, results: list[Result]) -> None:
+    save_bytes(folder / RESULTS, (results_json(results) + "\n").encode())
+
+
+def read_results(folder: Path, adapter_hash: str | None = None) -> list[Result]:
+    """Those in `folder`, if any. With `adapter_hash`, only those that were measured on these weights."""
+    path = folder / RESULTS
+    if not path.exists():
+        return []
+    try:
+        content = json.loads(path.read_bytes())
+        check_version(content.get("format_version"), FORMAT_VERSION, str(path))
+        results = [_result(**each) for each in content["results"]]
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise MemtoolError(f"{path} is damaged ({first_line(error)}). Remove it, and evaluate again.") from error
+    return [result for result in results if adapter_hash in (None, result.adapter_hash)]
+
+
+def add_to_adapter(folder: Path, result: Result) -> None:
+    """It replaces an earlier result for the same task and data, and any for other weights."""
+    earlier = read_results(folder, result.adapter_hash)
+    save_results(folder, [*(each for each in earlier if (each.task, each.data) != (result.task, result.data)), result])
+
+
+def _result(scores: list[dict[str, Any]], costs: list[dict[str, Any]], **rest: Any) -> Result:
+    return Result(scores=[Score(**each) for each in scores], costs=[Cost(**each) for each in costs], **rest)
