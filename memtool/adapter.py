@@ -37,9 +37,8 @@ class Adapter:
     def trained(self) -> bool:
         return self.training is not None
 
-    def save(self, folder: Path, companions: Mapping[str, str]) -> None:
-        """Write the folder. The manifest goes last and names the weights' hash, so a half-saved one never loads."""
-        manifest = {
+    def manifest(self) -> str:
+        content = {
             "format_version": FORMAT_VERSION,
             "method": self.method,
             "backbone": {"id": self.backbone, "revision": self.revision},
@@ -47,8 +46,15 @@ class Adapter:
             "training": self.training,
             "weights_hash": self.hash,
         }
-        save_bytes(folder / WEIGHTS, safetensors.torch.save(self.tensors, {"format": "pt"}))
-        for name, text in {**companions, MANIFEST: json.dumps(manifest, indent=2) + "\n"}.items():
+        return json.dumps(content, indent=2) + "\n"
+
+    def weights(self) -> bytes:
+        return safetensors.torch.save(self.tensors, {"format": "pt"})
+
+    def save(self, folder: Path, companions: Mapping[str, str]) -> None:
+        """Write the folder. The manifest goes last and names the weights' hash, so a half-saved one never loads."""
+        save_bytes(folder / WEIGHTS, self.weights())
+        for name, text in {**companions, MANIFEST: self.manifest()}.items():
             save_bytes(folder / name, text.encode())
 
     @classmethod

@@ -116,6 +116,7 @@ class MethodConfig(Settings):
 
     method: ClassVar[str]
     summary: ClassVar[str]
+    paper: ClassVar[tuple[str, str, str]]  # title, authors and arXiv number, for the model card
     model_class: ClassVar[str]  # module:Class
     decoding: ClassVar[type[Decoding]]
     default_backbone: ClassVar[str]

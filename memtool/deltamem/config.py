@@ -41,6 +41,7 @@ class DeltaMemDecoding(Decoding):
 class DeltaMemConfig(MethodConfig):
     method = "deltamem"
     summary = "δ-mem: a small delta-rule state that steers a frozen causal model."
+    paper = "δ-mem: Efficient Online Memory for Large Language Models", "Lei, Jingdi and others", "2605.12357"
     model_class = "memtool.deltamem.model:DeltaMem"
     decoding = DeltaMemDecoding
     default_backbone = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -27,6 +27,7 @@ class DiffusionDecoding(Decoding):
 class MemDLMConfig(MethodConfig):
     method = "memdlm"
     summary = "A masked diffusion model, trained with an inner loop, whose memory is fast weights."
+    paper = "MemDLM: Memory-Enhanced DLM Training", "Pei, Zehua and others", "2603.22241"
     model_class = "memtool.memdlm.model:MemDLM"
     decoding = DiffusionDecoding
     default_backbone = "answerdotai/ModernBERT-base"
