@@ -9,6 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from memtool.deltamem.config import DeltaMemDecoding
 from memtool.deltamem.stream import Stream
+from memtool.reading import Finished
 
 
 class Hypothesis(NamedTuple):
@@ -33,6 +34,7 @@ def sample(
     budgets: Sequence[int],
     options: DeltaMemDecoding,
     on_ids: Callable[[list[int]], None] | None = None,
+    finished: Finished | None = None,
 ) -> list[list[int]]:
     """Go on from `logits` [batch, vocab] until each row stops or has used its budget. `on_ids` follows row 0.
 
@@ -49,7 +51,7 @@ def sample(
             replies[row].append(token)
             if on_ids and row == 0:
                 on_ids(replies[0])
-            if len(replies[row]) < budgets[row]:
+            if len(replies[row]) < budgets[row] and not (finished and finished(replies[row])):
                 going.append(place)
         if not going:
             return replies
@@ -94,11 +96,12 @@ def decode(
     budgets: Sequence[int],
     options: DeltaMemDecoding,
     on_ids: Callable[[list[int]], None] | None = None,
+    finished: Finished | None = None,
 ) -> list[list[int]]:
     """Feed each row its prompt, and generate its reply."""
     logits = stream.feed_rows(prompts, write=options.regime == "paper")
     if options.beams == 1:
-        return sample(stream, logits, budgets, options, on_ids)
+        return sample(stream, logits, budgets, options, on_ids, finished)
     replies = [best.ids for best in beam_search(stream, logits, budgets, options)]
     if on_ids:
         on_ids(replies[0])

@@ -22,6 +22,7 @@ from memtool.deltamem.config import DeltaMemConfig, DeltaMemDecoding
 from memtool.deltamem.decoding import decode
 from memtool.deltamem.network import GATES, STATES, Network, padded
 from memtool.deltamem.objective import Dialogue, Example
+from memtool.deltamem.reader import DeltaMemReader
 from memtool.deltamem.released import import_released
 from memtool.deltamem.statements import statements
 from memtool.deltamem.stream import Stream
@@ -29,6 +30,7 @@ from memtool.errors import MemtoolError
 from memtool.memory import Memory, Source
 from memtool.model import Loss, Memories, MemoryModel, OnText, Turn, Written
 from memtool.progress import Progress
+from memtool.reading import Reading
 from memtool.settings import Loading
 from memtool.tensors import Tensors
 
@@ -139,6 +141,9 @@ class DeltaMem(MemoryModel):
     ) -> list[list[int]]:
         budgets = [min(decoding.max_new_tokens, self.backbone.context_window - len(prompt)) for prompt in prompts]
         return decode(Stream(self.network, memories), prompts, budgets, decoding, self._texts_to(on_text))
+
+    def reader(self, reading: Reading) -> DeltaMemReader:
+        return DeltaMemReader(self.network, self._per_row, reading)
 
     def _texts_to(self, on_text: OnText | None) -> Callable[[list[int]], None] | None:
         # Decoding the whole reply keeps its spaces; a character whose bytes are not all there yet is held back.

@@ -21,6 +21,7 @@ class Stream:
         self.cache = network.decoder.new_cache() if cached else None
         self.mask = torch.zeros(len(memories), 0, dtype=torch.bool, device=network.device)
         self.has_padding = False
+        self.offset = 0  # the length of a prefix that all rows share, and that is in neither cache nor mask
         self.open_messages: list[OpenMessage | None] | None = None
         self.recent: tuple[Tensor, ...] = ()  # ids, keys and mask of the last LOOKBACK tokens, for the recall head
         self.use(memories)
@@ -56,7 +57,7 @@ class Stream:
         self.has_padding |= mask is not None
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
         self.mask = torch.cat([self.mask, mask], dim=1)
-        positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0) + self.offset
         if network.config.writes == "ssw" and ends is None:
             ends = torch.zeros_like(mask)
         run = Pass(self.states, mask if write else None, ends, self.open_messages, resting=self.resting)

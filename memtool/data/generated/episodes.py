@@ -8,8 +8,9 @@ from memtool.data.generated.facts import Fact, ask, make_facts, make_note, tell
 from memtool.data.generated.values import capitalised
 
 ACKNOWLEDGEMENT = "Got it."
+UNKNOWN = "... I don't know."
 _FACT_COUNTS = (1, 1, 2, 3, 4, 5, 6, 6, 7, 7, 8, 8, 9, 9, 10, 10, 11, 12, 14, 22)
-_QUESTIONS = 6
+_QUESTIONS = 5
 
 
 def _question(rng: Random, fact: Fact) -> Messages:
@@ -23,9 +24,13 @@ def _statement(rng: Random, fact: Fact) -> str:
 
 def make_episode(rng: Random, unrelated: Sequence[Messages], cut_short: frozenset[str] = frozenset()) -> Episode:
     """`unrelated` holds exchanges that no memory bears on."""
-    facts = make_facts(rng, rng.choice(_FACT_COUNTS))
+    *facts, untold = make_facts(rng, rng.choice(_FACT_COUNTS) + 1)
     texts = [_statement(rng, fact) for fact in facts] if len(facts) < 5 and rng.random() < 0.6 else [make_note(rng, facts)]
     turns = [_question(rng, fact) for fact in rng.sample(facts, min(len(facts), _QUESTIONS))]
+    if rng.random() < 0.6:
+        # The answer starts as any other does. Only where its value is due can the head tell that there is none.
+        question = rng.choice(untold.questions)
+        turns.append(exchange(ask(rng, question), question.lead + UNKNOWN))
     if unrelated:
         turns.append(rng.choice(unrelated))
     rng.shuffle(turns)

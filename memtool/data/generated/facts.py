@@ -18,6 +18,7 @@ class Question:
     text: str
     answer: str
     value: str
+    lead: str  # the answer up to its value
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,10 @@ def _fact(rng: Random, relation: dict[str, str]) -> Fact:
     questions = []
     for pair in relation["ask"].split("|"):
         question, answer = (side.strip() for side in pair.split("="))
-        value = fill(rng, list(SLOT.finditer(answer))[-1][0], slots)
-        reply = _SPEAKER.sub(lambda match: _TO_LISTENER[match[0]], fill(rng, answer, slots))
-        questions.append(Question(fill(rng, question, slots), capitalised(reply) + ".", value))
+        last = list(SLOT.finditer(answer))[-1]
+        lead, value, rest = (fill(rng, part, slots) for part in (answer[: last.start()], last[0], answer[last.end() :]))
+        lead = capitalised(_SPEAKER.sub(lambda match: _TO_LISTENER[match[0]], lead))
+        questions.append(Question(fill(rng, question, slots), f"{lead}{value}{rest}.", value, lead.strip()))
     return Fact(statement, tuple(questions))
 
 

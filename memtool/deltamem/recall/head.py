@@ -21,7 +21,7 @@ _QUERIES = 3
 _FEATURES = 2 * _QUERIES * VALUES + 7
 _REPLY_DECAY = 0.8
 # Learning rates, relative to the run's. Maps from hidden states go slowly, or they learn the episodes' wording.
-RATES = dict(profile=0.15, wanted=0.15, salience=0.15, evidence=4, score=4, situation=0.3, confidence=1, gate=3)
+RATES = dict(profile=0.15, wanted=0.15, salience=0.15, evidence=4, score=4, situation=0.3, confidence=1.5, gate=3)
 
 
 def _linear(inputs: int, outputs: int, start: float = 1.0) -> nn.Linear:
@@ -38,6 +38,7 @@ class Cues(NamedTuple):
     queries: Tensor  # [n, 3, key width]: its own key, the turn before, and its turn so far
     mentioned: Tensor  # [n, 2, candidates]: which candidates those two turns hold
     rarity: Tensor  # [n], of its token
+    familiar: Tensor  # [n, 4]: of each of the two turns, the weighted share that the memory has seen, and the rest
 
 
 class RecallHead(nn.Module):
@@ -65,7 +66,7 @@ class RecallHead(nn.Module):
         self.evidence = _linear(_FEATURES, HIDDEN)
         self.score = _linear(HIDDEN, 1)
         self.situation = _linear(hidden + self.summary_width, HIDDEN, start=0.5)
-        self.confidence = _linear(HIDDEN + 4, HIDDEN)
+        self.confidence = _linear(HIDDEN + 8, HIDDEN)
         self.gate = _linear(HIDDEN, 1, start=0.0)
 
     @staticmethod
@@ -104,11 +105,14 @@ class RecallHead(nn.Module):
         weights = members * (2 * rarity * self.salience(self._summary(keys))[..., 0].sigmoid())[:, None, None]
         fading = _REPLY_DECAY ** distance.clamp(0, LOOKBACK)
         weights = weights * torch.stack([torch.ones_like(fading), fading], dim=2)
+        matches = (ids[..., None] == memory.tokens).float()
+        unseen = (weights * (1 - matches.sum(-1))[:, None, None]).sum(-1)
         weights = weights / (weights.sum(-1, keepdim=True) + 0.1)
+        familiar = torch.cat([(weights * matches.sum(-1)[:, None, None]).sum(-1), unseen.log1p()], dim=-1)
         pooled = (weights.flatten(1, 2) @ keys).unflatten(1, (-1, 2))
-        mentioned = (members.flatten(1, 2) @ (ids[..., None] == memory.tokens).float()).unflatten(1, (-1, 2))
+        mentioned = (members.flatten(1, 2) @ matches).unflatten(1, (-1, 2))
         queries = torch.cat([keys[:, last, None], pooled], dim=2)
-        return Cues(queries.flatten(0, 1), mentioned.flatten(0, 1).clamp(max=1), rarity[:, last].flatten())
+        return Cues(*(cue.flatten(0, 1) for cue in (queries, mentioned.clamp(max=1), rarity[:, last], familiar)))
 
     def forward(self, memory: Readout, cues: Cues, hidden: Tensor, logits: Tensor) -> Tensor:
         """Logits [n, vocab] with probability moved to what the memory points at:
@@ -138,7 +142,7 @@ class RecallHead(nn.Module):
         share = pointer.exp()
         doubts = [(share * pointer).sum(-1), (share * log_p).sum(-1) / 4, scores.amax(-1) / 4]
         doubts.append((logits.amax(-1) - total[:, 0]).detach())
-        confidence = torch.cat([(share[:, None] @ judged)[:, 0], torch.stack(doubts, dim=-1)], dim=-1)
+        confidence = torch.cat([(share[:, None] @ judged)[:, 0], torch.stack(doubts, dim=-1), 6 * cues.familiar - 3], dim=-1)
         situation = torch.cat([F.rms_norm(hidden.float(), hidden.shape[-1:]), self._summary(cues.queries[:, 1])], dim=-1)
         gate = self.gate(F.gelu(self.situation(situation) + self.confidence(confidence))) - 2
         return logits.index_copy(1, memory.tokens, torch.logaddexp(own, total + gate + pointer))
