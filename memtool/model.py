@@ -19,6 +19,7 @@ from memtool.data.episodes import Episode, Message, Messages, MessagesLike, as_m
 from memtool.errors import MemtoolError
 from memtool.memory import Memory, Source
 from memtool.progress import Progress, silent
+from memtool.reading import Reader, Reading
 from memtool.settings import Loading, MethodConfig
 from memtool.tensors import Tensors, check_shapes, portable
 
@@ -60,6 +61,7 @@ class Loss:
 
 class MemoryModel(ABC):
     stream_is_final: ClassVar[bool]  # whether text that was streamed is never revised
+    denoises: ClassVar[bool] = False  # whether a reply is made by filling in masks
     config: Any
     _adapter: Adapter | None
 
@@ -257,6 +259,10 @@ class MemoryModel(ABC):
         self, prompts: list[list[int]], memories: list[Tensors], decoding: Any, on_text: OnText | None
     ) -> list[list[int]]:
         """Each reply's ids, cut before its end token."""
+
+    @abstractmethod
+    def reader(self, reading: Reading) -> Reader:
+        """The model as evaluation uses it."""
 
     def relative_rates(self) -> dict[str, float]:
         """Factors on the learning rate, for the tensors that need one."""

@@ -31,6 +31,13 @@ def exchange(prompt: str, reply: str) -> Messages:
     return Message("user", prompt), Message("assistant", reply)
 
 
+def with_context(context: Messages, dialogue: Messages) -> Messages:
+    """One conversation. A text and the question about it become one message, as a person would send them."""
+    if context and dialogue and context[-1].role == dialogue[0].role == "user":
+        return (*context[:-1], Message("user", f"{context[-1].content}\n\n{dialogue[0].content}"), *dialogue[1:])
+    return (*context, *dialogue)
+
+
 def as_messages(content: MessagesLike) -> Messages:
     """A text as one user message, or `{"role": ..., "content": ...}` dictionaries as messages."""
     if isinstance(content, str):

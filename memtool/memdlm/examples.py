@@ -8,7 +8,7 @@ from torch import Tensor
 
 from memtool.backbones.diffusion import DiffusionBackbone
 from memtool.data.chat_format import IGNORE
-from memtool.data.episodes import Episode, Message, Messages, exchange
+from memtool.data.episodes import Episode, Message, Messages, exchange, with_context
 from memtool.data.generated.facts import ask, make_facts, make_note
 
 
@@ -31,13 +31,6 @@ class DiffusionExample:
     @property
     def clipped(self) -> bool:
         return any(dialogue.clipped for dialogue in self.dialogues)
-
-
-def with_context(context: Messages, dialogue: Messages) -> Messages:
-    """One conversation. A text and the question about it become one message, as a person would send them."""
-    if context and dialogue and context[-1].role == dialogue[0].role == "user":
-        return (*context[:-1], Message("user", f"{context[-1].content}\n\n{dialogue[0].content}"), *dialogue[1:])
-    return (*context, *dialogue)
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,13 @@ from memtool.memdlm.config import DiffusionDecoding, MemDLMConfig
 from memtool.memdlm.denoiser import Denoiser
 from memtool.memdlm.examples import Dialogue, DiffusionExample, Encoder, builtin_episode
 from memtool.memdlm.noising import Noised, draw_anchor, draw_ratio, draw_stages
+from memtool.memdlm.reader import MemDLMReader
 from memtool.memdlm.retention import stored_shapes
 from memtool.memdlm.sampler import Reply, decode
 from memtool.memdlm.writing import Writer, is_empty
 from memtool.model import Loss, MemoryModel, OnText, Written
 from memtool.progress import Progress
+from memtool.reading import Reading
 from memtool.settings import Loading
 from memtool.tensors import Tensors, check_shapes
 
@@ -59,6 +61,7 @@ def _lora_sites(sites: Sequence[Site], config: MemDLMConfig) -> list[Site]:
 
 class MemDLM(MemoryModel):
     stream_is_final = False
+    denoises = True
     backbone: DiffusionBackbone
 
     def __init__(self, backbone: DiffusionBackbone, config: MemDLMConfig) -> None:
@@ -158,6 +161,9 @@ class MemDLM(MemoryModel):
 
         replies = [Reply(prompt, self.backbone, decoding, self.config.reply_length) for prompt in prompts]
         return decode(replies, denoiser_for, on_text)
+
+    def reader(self, reading: Reading) -> MemDLMReader:
+        return MemDLMReader(self, reading)
 
     def _adapted(self, prompt: list[int], memory: Tensors, decoding: DiffusionDecoding) -> Tensors:
         """Fast weights fitted to the prompt, on top of the memory. An adapter trained with no inner steps takes two."""
