@@ -42,16 +42,19 @@ def _parameter(spec: Any, shown_default: bool) -> inspect.Parameter:
     return inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_settings(*groups: type[Settings], varying: tuple[str, ...] = ()) -> Callable[[Callable], Callable]:
+def with_settings(
+    *groups: type[Settings], varying: tuple[str, ...] = (), without: tuple[str, ...] = ()
+) -> Callable[[Callable], Callable]:
     """Give a command that takes `**settings` a flag for each field. It receives only those that were given.
 
-    `varying` names fields whose default depends on the method or the device, so help does not show it.
+    `varying` names fields whose default depends on the method or the device, so help does not show it. Those in
+    `without` get no flag.
     """
 
     def decorate(command: Callable) -> Callable:
         own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
         added = {spec.name: _parameter(spec, spec.name not in varying) for group in groups[::-1] for spec in fields(group)}
-        ordered = {name: added[name] for group in groups for name in group.names()}
+        ordered = {name: added[name] for group in groups for name in group.names() if name not in without}
 
         def run(**values: Any) -> None:
             command(**{name: value for name, value in values.items() if name not in added or value not in (None, [])})
