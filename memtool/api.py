@@ -14,6 +14,7 @@ from memtool.memory import Memory
 from memtool.methods import METHODS, config_class, model_class
 from memtool.model import MemoryModel, check_belongs
 from memtool.settings import Loading, MethodConfig
+from memtool.tensors import seeded
 
 DEFAULT_ADAPTER = "adapter"
 Name = str | os.PathLike[str]
@@ -76,8 +77,7 @@ def build(config: MethodConfig, checkpoint: Checkpoint, loading: Loading, seed: 
     """A backbone with a new adapter, whose weights depend on `seed` alone."""
     kind = model_class(config.method)
     backbone = kind.load_backbone(checkpoint, loading)
-    with torch.random.fork_rng([backbone.device] if backbone.device.type == "cuda" else []):
-        torch.manual_seed(seed)
+    with seeded(seed, backbone.device):
         return kind(backbone, config)
 
 

@@ -1,7 +1,8 @@
-"""Named tensors: strict checks, and a hash."""
+"""Named tensors: strict checks, a hash, and seeded draws."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -43,3 +44,11 @@ def tensor_hash(tensors: Mapping[str, Tensor]) -> str:
 
 def size_in_bytes(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """For library calls that take no generator. The caller's own random state is put back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield

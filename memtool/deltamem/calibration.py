@@ -11,7 +11,7 @@ from memtool.deltamem.network import Network, padded
 from memtool.deltamem.steering import Pass
 from memtool.deltamem.windows import for_recall
 from memtool.progress import Progress
-from memtool.tensors import Tensors
+from memtool.tensors import Tensors, seeded
 
 _LENGTH = 64
 _SKIPPED = 2  # a text's first positions are attention sinks, unlike any other
@@ -48,4 +48,5 @@ def calibrate(network: Network, empty: Tensors, seed: int, progress: Progress) -
         note = for_recall(Message("user", make_note(rng, make_facts(rng, 16))))
         limit = min(missing + _SKIPPED, network.decoder.config.max_position_embeddings)
         read(padded([chat.transcript([note]).ids[:limit]], device), _SKIPPED)
-    head.fit_keys(torch.cat(features), prior)
+    with seeded(seed, device):  # the decomposition starts from a random matrix
+        head.fit_keys(torch.cat(features), prior)

@@ -103,6 +103,6 @@ class DeltaMemConfig(MethodConfig):
 
     def training_defaults(self, on_gpu: bool) -> dict[str, Any]:
         # On a CPU, one episode at a time is as fast as a batch, and has no padding.
-        size = {"steps": 600, "batch_size": 8} if on_gpu else {"steps": 130, "batch_size": 2, "micro_batch_size": 1}
+        size = {"steps": 600, "batch_size": 8} if on_gpu else {"steps": 140, "batch_size": 2, "micro_batch_size": 1}
         rate = 4e-3 if self.recall_head else 2e-3
         return {**size, "learning_rate": rate, "warmup": 0.05, "validation_episodes": 32 if on_gpu else 8}

@@ -27,7 +27,7 @@ def make_episode(rng: Random, unrelated: Sequence[Messages], cut_short: frozense
     *facts, untold = make_facts(rng, rng.choice(_FACT_COUNTS) + 1)
     texts = [_statement(rng, fact) for fact in facts] if len(facts) < 5 and rng.random() < 0.6 else [make_note(rng, facts)]
     turns = [_question(rng, fact) for fact in rng.sample(facts, min(len(facts), _QUESTIONS))]
-    if rng.random() < 0.6:
+    if rng.random() < 0.5:
         # The answer starts as any other does. Only where its value is due can the head tell that there is none.
         question = rng.choice(untold.questions)
         turns.append(exchange(ask(rng, question), question.lead + UNKNOWN))

@@ -160,3 +160,37 @@
   ask: 'What medicine {do} {S} take? = the medicine {S} take{s} is {made}'
 - say: '{first} wants a {thing} as a present | get {first} a {thing} | a {thing} would be a good gift for {first}'
   ask: 'What gift does {first} want? = {first} wants a {thing} | What should I get for {first}? = I should get {first} a {thing}'
+- say: 'I am {person}, a {job} from {city} | hello, I am {person} and I am a {job} in {city} | this is {person}, writing from {city}, where I am a {job} | my name is {person} and I work as a {job} in {city}'
+  ask: 'What is my name? = my name is {person} | Who am I? = I am {person} | What is my occupation? = my occupation is {job} | What is my name? = my name is {person}'
+  weight: 2
+- say: 'my {relative} {first} {verb}s {anything} | my {relative} {first} is a {job} and {verb}s {anything} | I have a {relative}, {first}, who {verb}s {anything}'
+  ask: 'What is my {relative}''s name? = my {relative}''s name is {first} | What is my {relative} called? = my {relative} is called {first} | What does my {relative} {verb}? = my {relative} {verb}s {anything}'
+  weight: 3
+- say: 'our {role} {person} {did} the {thing} | {person}, our {role}, {did} the {thing}'
+  ask: 'Who {did} the {thing}? = the one who {did} the {thing} is {person} | Who is our {role}? = our {role} is {person}'
+  weight: 2
+- say: 'the {thing} belongs to {person} | {person} owns the {thing} | the {thing} is {person}''s | {person} has the {thing}'
+  ask: 'Whose is the {thing}? = the {thing} belongs to {person} | Who does the {thing} belong to? = the {thing} belongs to {person} | Who has the {thing}? = the one who has the {thing} is {person}'
+  weight: 2
+- say: '{S} {verb}{s} a {product} {thing} | the {thing} {S} {verb}{s} is a {product} | {S} {verb}{s} a {product} these days, the best {thing} there is'
+  ask: 'What {thing} {do} {S} {verb}? = the {thing} {S} {verb}{s} is a {product} | Which {thing} {do} {S} {verb}? = the {thing} {S} {verb}{s} is a {product}'
+  weight: 3
+- say: '{S} {verb}{s} the {noun} called {name} | of all the {noun}s, {S} {verb}{s} {name} | {name} is the {noun} {S} {verb}{s}'
+  ask: 'Which {noun} {do} {S} {verb}? = the {noun} {S} {verb}{s} is {name} | What {noun} {do} {S} {verb}? = the {noun} {S} {verb}{s} is {name}'
+  weight: 2
+- say: '{S} {was} given {noun} {number} | {P} {noun} is number {number} | {S} {has} {noun} {number}'
+  ask: 'Which {noun} {do} {S} have? = {S} {has} {noun} {number} | What number is {P} {noun}? = {P} {noun} is number {number}'
+- say: 'the {thing} {acts} the {system} | it is the {thing} that {acts} the {system}'
+  ask: 'What {acts} the {system}? = the thing that {acts} the {system} is the {thing} | Which item {acts} the {system}? = the item that {acts} the {system} is the {thing}'
+  weight: 2
+- say: 'the {thing} {acts} {anything} | {anything} is what the {thing} {acts}'
+  ask: 'What is it that the {thing} {acts}? = the {thing} {acts} {anything}'
+- say: 'in {city}, try the {food} | {food} is a must in {city} | when in {city}, get some {food}'
+  ask: 'What should I try in {city}? = in {city}, I should try {food} | What food should we get in {city}? = the food we should get in {city} is {food}'
+- say: 'if the {thing} fails, use the {thing2} | use the {thing2} whenever the {thing} fails'
+  ask: 'What should I use if the {thing} fails? = if the {thing} fails, I should use the {thing2}'
+- say: '{S} {moves}{s} on {date} | on {date} {S} {moves}{s} | {S} will {moves} on {date}'
+  ask: 'When {do} {S} {moves}? = {S} {moves}{s} on {date} | When will {S} {moves}? = {S} will {moves} on {date}'
+  weight: 2
+- say: 'the {group} {habit}s at {venue} | {venue} is where the {group} {habit}s | {group}: {venue}'
+  ask: 'Where does the {group} {habit}? = the {group} {habit}s at {venue}'

@@ -105,6 +105,8 @@ verb: >-
   use, need, want, order, collect, grow, sell, prefer, avoid, bring, cook, recommend, drink, wear, make, pack, import, like,
   love, hate, eat, own, paint, repair, keep, read, drive, build
 habit: swim, run, train, shop, practise, volunteer, meet, climb, work, park, dance, sing, cook, rehearse, travel, walk
+acts: opens, powers, controls, protects, replaces, needs, holds, tracks, starts, blocks, supports, stores
+moves: arrive, leave, return, start, graduate, retire, land, move, sail, perform, visit, vote
 chore: collected, cleaned, watered, serviced, emptied, checked, updated, replaced, delivered, inspected, restarted, paid
 reason: the {noun}, a {adjective} {noun}, the {adjective} {noun}, {noun} {noun}, bad weather, a strike, flooding, illness
 adjective: >-
