@@ -1,4 +1,4 @@
-"""The model card of an adapter whose local paths have been removed."""
+"""The model card of an adapter whose record has had its local paths removed."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,34 +7,57 @@ from typing import Any
 import yaml
 
 from memtool.adapter import Adapter
+from memtool.data.hub_rows import HUB_DATASET
+from memtool.evaluation.conditions import CONDITIONS
+from memtool.evaluation.results import Result
 from memtool.methods import config_class
 
 LOCAL = "(local)"  # stands for a path
+_ABSOLUTE_PATH = re.compile(r"(?<![\w.])(~?/|[A-Za-z]:\\)\S+")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&$~]")
 
 
-def model_card(adapter: Adapter, repo: str) -> str:
+def model_card(adapter: Adapter, repo: str, results: Sequence[Result]) -> str:
     sections = [
-        f"---\n{_yaml(_metadata(adapter))}---",
+        f"---\n{_yaml(_metadata(adapter, repo, results))}---",
         _introduction(adapter, repo),
         _usage(repo),
+        _evaluation(results),
         _training(adapter),
         _citation(adapter),
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def _metadata(adapter: Adapter) -> dict[str, Any]:
+def _metadata(adapter: Adapter, repo: str, results: Sequence[Result]) -> dict[str, Any]:
     sources = (adapter.training or {}).get("hub_datasets", ())
+    indexed = [_indexed(result) for result in results if HUB_DATASET.fullmatch(result.data)]
+    indexed = [entry for entry in indexed if entry["metrics"]]
     metadata = {
         "base_model": adapter.backbone,
         "base_model_relation": "adapter",
         "library_name": "memtool",
         "pipeline_tag": "text-generation",
         "tags": ["memtool", adapter.method, "memory"],
-        "datasets": list(dict.fromkeys(re.split("[@:]", source)[0] for source in sources)),
+        "datasets": list(dict.fromkeys(map(_dataset_id, sources))),
+        "model-index": indexed and [{"name": repo, "results": indexed}],
     }
     return {key: value for key, value in metadata.items() if value}
+
+
+def _dataset_id(source: str) -> str:
+    return re.split("[@:]", source)[0]
+
+
+def _indexed(result: Result) -> dict[str, Any]:
+    """The controls go in too, so that no list on the Hub shows a score without them."""
+    metrics = [
+        {"type": score.metric, "name": f"{score.metric} ({score.column})", "value": round(score.value, 3)}
+        for score in result.scores
+        if not score.part
+    ]
+    dataset = {"name": f"{result.task}, {result.questions} questions", "type": _dataset_id(result.data)}
+    return {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics}
 
 
 def _introduction(adapter: Adapter, repo: str) -> str:
@@ -67,6 +90,41 @@ model = memtool.load("{repo}")
 memory = model.write("I live in Lisbon.")
 print(model.generate("Where do I live?", memory=memory))
 ```"""
+
+
+def _evaluation(results: Sequence[Result]) -> str:
+    if not results:
+        return "## Evaluation\n\nNo results were recorded for these weights. `memtool eval TASK --card` adds them."
+    used = {score.condition for result in results for score in result.scores}
+    legend = "\n".join(f"- `{name}`: {condition.summary}" for name, condition in CONDITIONS.items() if name in used)
+    caution = (
+        "An adapter learns an answer style as well as a memory, so read each score against its control. "
+        "A column `a − b` is a paired difference, and brackets hold 95% intervals."
+    )
+    return "\n\n".join(["## Evaluation", caution, legend, *map(_result, results)])
+
+
+def _result(result: Result) -> str:
+    columns = list(dict.fromkeys(score.column for score in result.scores))
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for score in result.scores:
+        label = ", ".join(filter(None, [score.metric, score.part, score.unit]))
+        lines.setdefault((label, f"{score.count:,}"), {})[score.column] = score.text()
+    rows = [[*key, *(texts.get(column, "") for column in columns)] for key, texts in lines.items()]
+    about = f"{result.questions:,} questions on {result.contexts:,} contexts{_origin(result)}"
+    about += f", measured on {result.machine}."
+    texts = [f"### {_text(result.task)}", _text(f"{about} {result.protocol}"), _table(["Metric", "n", *columns], rows)]
+    # Settings that are text, as --only is, can quote the data.
+    shown = [f"{k} {v}" for k, v in result.settings.items() if isinstance(v, int | float) or k == "dtype"]
+    settings = [f"Settings: {', '.join(shown)}."] if shown else []
+    return "\n\n".join([*texts, *map(_text, settings + result.notes)])
+
+
+def _origin(result: Result) -> str:
+    """A result keeps a local file's bare name, which can be private too."""
+    if result.data == "generated" or all(map(HUB_DATASET.fullmatch, result.data.split(", "))):
+        return f" ({result.data})"
+    return "" if "tasks" in result.settings else " from local data"  # lm-eval's tasks are named in the table
 
 
 def _training(adapter: Adapter) -> str:
@@ -123,4 +181,5 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _text(value: str) -> str:
     """One line, in which Markdown and HTML stay text."""
+    value = _ABSOLUTE_PATH.sub(LOCAL, value)
     return _MARKUP.sub(r"\\\g<0>", " ".join("".join(c if c.isprintable() else " " for c in value).split()))

@@ -1,6 +1,7 @@
 """What of an adapter goes to the Hub. Each file is built anew from what was checked, and none is copied."""
 
 import json
+import logging
 import os
 import re
 from dataclasses import dataclass, replace
@@ -11,8 +12,10 @@ from memtool import api, hub
 from memtool.adapter import MANIFEST, WEIGHTS, Adapter, read_json
 from memtool.backbones.loading import locate
 from memtool.errors import MemtoolError
+from memtool.evaluation.results import Result, read_results
 from memtool.model_card import LOCAL, model_card
 
+log = logging.getLogger(__name__)
 PEFT_CONFIG, CARD = "adapter_config.json", "README.md"
 FILES = (WEIGHTS, MANIFEST, PEFT_CONFIG, CARD)
 _IN_HUB_CACHE = re.compile(r"/models--(?:([^/]+?)--)?([^/]+)/snapshots/([0-9a-f]{40})$")
@@ -47,11 +50,18 @@ def prepare(folder: str | os.PathLike[str], repo: str, backbone: str | None = No
     adapter = replace(
         stored, backbone=name, revision=revision, training=_public_training(stored.training), location=None
     )
-    texts = {MANIFEST: adapter.manifest(), CARD: model_card(adapter, repo)}
+    texts = {MANIFEST: adapter.manifest(), CARD: model_card(adapter, repo, _results(folder, adapter))}
     if (folder / PEFT_CONFIG).is_file():
         peft = _without_paths(read_json(folder / PEFT_CONFIG)) | {"base_model_name_or_path": name, "revision": revision}
         texts[PEFT_CONFIG] = json.dumps(peft, indent=2) + "\n"
     return Release(repo, adapter, {WEIGHTS: adapter.weights()} | {name: text.encode() for name, text in texts.items()})
+
+
+def _results(folder: Path, adapter: Adapter) -> list[Result]:
+    results = read_results(folder)
+    if stale := [result.task for result in results if result.adapter_hash != adapter.hash]:
+        log.warning("The card leaves out the results for %s, which were measured on other weights.", ", ".join(stale))
+    return [result for result in results if result.adapter_hash == adapter.hash]
 
 
 def _public_backbone(adapter: Adapter, named: str | None) -> tuple[str, str | None]:

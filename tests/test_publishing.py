@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import ModelCard
 
 from memtool import api, publishing, recipe
 from memtool.errors import MemtoolError
+from memtool.evaluation.results import Result, Score, save_results
 from tests.data.samples import saved
 
 COMMIT = "a" * 40
@@ -44,6 +46,33 @@ def test_the_card(folder, tmp_path):
         assert part in body
     asked = recipe.resolve("deltamem", saved(tmp_path, "recipe.yaml", body.split("```yaml")[1].split("```")[0]), {})
     assert asked["data"] == ("allenai/qasper:qasper:train", "(local)", "(local)") and asked["recall_width"] == 48
+
+
+def test_the_card_shows_these_weights_results_with_their_controls(folder, caplog):
+    saved_to, scores = folder(), [Score("f1", "memory", 60, 50, 70, 30), Score("f1", "wrong", 5, 0, 10, 30)]
+    scores += [
+        Score("f1", "memory", 55, 45, 65, 30, control="wrong"),
+        Score("f1", "wrong", 1, None, None, 1, "<b>|[x](y)\n\x1b"),
+    ]
+    weights = api.open_adapter(saved_to).hash
+    public = Result(
+        "qa", "rajpurkar/squad::validation", "Greedy.", "deltamem", weights, "m", "2 CPU threads", {}, 30, 3, scores, []
+    )
+    private = replace(public, data="payroll.csv", backbone="/home/ann/m", notes=["Filler from /home/ann/diary.txt"])
+    private = replace(private, settings={"max_new_tokens": 4, "only": ["payroll"]})
+    save_results(saved_to, [public, private, replace(public, task="locomo", adapter_hash="other")])
+
+    metadata, body = card(saved_to)
+    assert body.count("| f1, % | 30 | 60.0 (50.0 to 70.0) | 5.0 (0.0 to 10.0) | +55.0 (+45.0 to +65.0) |") == 2
+    assert "another context's memory" in body and r"| f1, \<b\>\|\[x\](y) , % |" in body
+    assert not any(word in f"{metadata}{body}" for word in ("payroll", "/home", "locomo")) and "locomo" in caplog.text
+    assert r"Settings: max\_new\_tokens 4." in body
+    text = publishing.prepare(saved_to, "ann/notes").files["README.md"].decode()
+    indexed = [(each.dataset_type, each.metric_name, each.metric_value) for each in ModelCard(text).data.eval_results]
+    assert indexed == [
+        ("rajpurkar/squad", f"f1 ({name})", value)
+        for name, value in [("memory", 60), ("wrong", 5), ("memory − wrong", 55)]
+    ]
 
 
 def test_no_path_is_left_anywhere_in_the_record(folder):

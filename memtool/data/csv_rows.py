@@ -12,6 +12,7 @@ from memtool.data.fields import CHAT, KNOWN, Row, key_name
 from memtool.data.raw import MAX_CHARS, Unreadable
 
 _HEADER_LINES = 50
+_SEPARATORS = ",;\t|"
 _LIST_COLUMNS = (*CHAT, "questions", "qas", "answers")
 
 
@@ -43,14 +44,22 @@ def csv_rows(text: str, name: str) -> Iterator[Row]:
             yield Row({key: _value(key, cell, where) for key, cell in zip(header, cells, strict=False) if key}, where)
 
 
+def starts_as_table(text: str) -> bool:
+    """Excel names its tab-separated files .txt. A Markdown table, which opens with a bar, is a document."""
+    line = text[:1000].lstrip().partition("\n")[0]
+    return any(len(KNOWN.intersection(_keys(line, separator))) > 1 for separator in _SEPARATORS.strip("|"))
+
+
+def _keys(line: str, separator: str) -> list[str]:
+    return [key_name(cell[:99]) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
 def _find_header(text: str, name: str) -> tuple[int, str, list[str]]:
     """Its line number, the separator and the keys. A title such as "Questions" loses to a line with two keys."""
     best: tuple[int, str, list[str]] | None = None
     for number, line in enumerate(text[:1_000_000].split("\n")[:_HEADER_LINES], 1):
-        for separator in ",;\t|":
-            keys = [
-                key_name(cell[:99]) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
+        for separator in _SEPARATORS:
+            keys = _keys(line, separator)
             known = len(KNOWN.intersection(keys))
             if known > 1:
                 return number, separator, keys

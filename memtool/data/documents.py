@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from memtool.data.episodes import Message, Messages
 from memtool.data.extract import document_text
 from memtool.data.folders import walk
 from memtool.data.json_rows import json_rows, json_text
-from memtool.data.raw import MAX_DOCUMENT_BYTES, NO_TEXT, STDIN, Unreadable, label, normalised, read_bytes
+from memtool.data.raw import MAX_DOCUMENT_BYTES, NO_TEXT, STDIN, Unreadable, label, normalised, path_of, read_bytes
 from memtool.data.rows import JSON_START, JSON_SUFFIXES, checked
 from memtool.data.turns import conversation, is_conversation, typed_transcript
 from memtool.errors import MemtoolError
@@ -49,7 +49,7 @@ def read_documents(names: Sequence[str], progress: Progress = silent) -> tuple[l
 def _documents(name: str, left_out: list[Unreadable], progress: Progress) -> Iterator[tuple[str, Document]]:
     if not name:  # as from an unset shell variable; it would mean the working folder
         raise MemtoolError("A file name is empty.")
-    path = Path(name).expanduser()
+    path = path_of(name)
     if name == STDIN or not path.is_dir():
         yield name, _read(name, PurePath(label(name)).name)
         return

@@ -36,7 +36,7 @@ class Row:
     def of(cls, value: Any, where: str) -> "Row":
         if not isinstance(value, Mapping):
             raise Unreadable(where, f"expected an object with keys, not {_kind(value)}")
-        fields = {key_name(key): item for key, item in value.items()}
+        fields = {key_name(str(key)): item for key, item in value.items()}
         if len(fields) < len(value):
             raise Unreadable(where, "two keys differ only in letter case or spacing. Remove one")
         return cls(fields, where)

@@ -1,6 +1,7 @@
 """A user's file as bytes and as text, and the limits on what is read."""
 
 import json
+import os
 import re
 import sys
 import unicodedata
@@ -33,13 +34,18 @@ def label(source: str) -> str:
     return "stdin" if source == STDIN else source
 
 
+def path_of(source: str) -> Path:
+    """`Path.expanduser` would raise on a file named `~draft.md`."""
+    return Path(os.path.expanduser(source))  # noqa: PTH111
+
+
 def read_bytes(source: str, limit: int) -> bytes:
     too_large = Unreadable(label(source), f"larger than the limit of {limit // 2**20:,} MiB. Split it")
     try:
         if source == STDIN:
             content = sys.stdin.buffer.read(limit + 1)
         else:
-            path = Path(source).expanduser()
+            path = path_of(source)
             size = path.stat().st_size
             if size > limit:
                 raise too_large

@@ -7,13 +7,12 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from memtool.data.episodes import Episode, Messages, exchange
 from memtool.data.fields import Row
 from memtool.data.folders import walk
 from memtool.data.layouts import Chat, Passage, Question, recognise
-from memtool.data.raw import Unreadable, label
+from memtool.data.raw import Unreadable, label, path_of
 from memtool.data.rows import DATA_SUFFIXES, EVALUATION_SPLITS, TRAINING_SPLITS, read_rows
 from memtool.data.self_supervised import self_supervised
 from memtool.errors import MemtoolError
@@ -47,9 +46,10 @@ def read_episodes(sources: Sequence[str]) -> tuple[list[Episode], Counter[str]]:
     counts: Counter[str] = Counter()
     for source in sources:
         left_out = _LeftOut()
-        episodes = [
-            each for record in _records(source, TRAINING_SPLITS, left_out) for each in _episodes(record, left_out)
-        ]
+        records = _records(source, TRAINING_SPLITS, left_out)
+        if texts := sum(isinstance(record, Passage) and not record.questions for record in records):
+            log.info("%s: text without questions (%d in all) is asked for its own sentences.", label(source), texts)
+        episodes = [episode for record in records for episode in _episodes(record, left_out)]
         if not episodes:
             raise left_out.nothing_in(source, "rows to train on")
         placed += [(index / len(episodes), episode) for index, episode in enumerate(episodes)]
@@ -123,7 +123,7 @@ def _records(source: str, splits: Sequence[str], left_out: _LeftOut) -> list[Pas
 
 
 def _rows(source: str, splits: Sequence[str]) -> Iterator[Row]:
-    folder = Path(source).expanduser()
+    folder = path_of(source)
     if not source or not folder.is_dir():
         yield from read_rows(source, splits)
         return

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from memtool.data.csv_rows import csv_rows
+from memtool.data.csv_rows import csv_rows, starts_as_table
 from memtool.data.extract import document_text
 from memtool.data.fields import Row
 from memtool.data.hub_rows import HUB_DATASET, hub_rows
@@ -72,6 +72,8 @@ def _file_rows(source: str) -> Iterable[Row]:
     text = document_text(content, name)
     if JSON_START.match(text):
         return json_rows(text, name)
+    if starts_as_table(text):
+        return csv_rows(text, name)
     if text.lstrip().startswith("1 ") and _BABI_QUESTION.search(text):
         return _babi_rows(text, name)
     if messages := typed_transcript(text):

@@ -121,6 +121,12 @@ def test_what_only_resembles_a_transcript_loses_nothing(tmp_path):
     assert text(tmp_path, "a.json", {"messages": [{"from": "Ann", "text": "Lunch at one"}]}) == "Ann: Lunch at one"
 
 
+def test_a_name_that_starts_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path, "~draft.md", "Fine.")
+    assert read_documents(["~draft.md"])[0][0].name == "~draft.md"
+
+
 def test_stdin(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps(turns(*CHAT[0], *CHAT[1])).encode())))
     (document,), _ = read_documents(["-"])

@@ -35,6 +35,7 @@ def separated(mark):
         ("a.csv", TABLE),
         ("a.csv", TABLE.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "sep=;\n" + separated(";")),
+        ("a.txt", separated("\t").encode("utf-16")),
         ("a.tsv", separated("\t").encode("utf-16")),
         ("a.csv", TABLE.replace("context,question,answer", " Context, QUESTION ,Answer(s)")),
         ("a.csv", "Questions,,\nExported in May\n\n" + TABLE + ",,\n\nContext,Question,Answer\n"),
