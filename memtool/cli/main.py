@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from memtool.cli import attach, chat, inspect, push, terminal, train, write_memory
+from memtool.cli import attach, chat, eval, inspect, push, terminal, train, write_memory
 from memtool.errors import MemtoolError, first_line
 from memtool.methods import METHODS
 
@@ -30,6 +30,7 @@ for name, module in ("attach", attach), ("train", train):
     app.add_typer(per_method, name=name)
 app.command("write-memory")(write_memory.write_memory)
 app.command("chat")(chat.chat)
+app.command("eval")(eval.evaluate)
 app.command("push")(push.push)
 app.command("inspect")(inspect.inspect)
 

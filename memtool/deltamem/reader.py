@@ -1,4 +1,4 @@
-"""δ-mem for evaluation. With an empty memory that nothing writes to, the adapter is silent: that is the bare backbone."""
+"""δ-mem for evaluation. With an empty memory that nothing writes to, the adapter is silent: the bare backbone."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -27,7 +27,8 @@ class DeltaMemReader(Reader):
         self, network: Network, per_row: Callable[[Sequence[Memory | None], int], list[Tensors]], reading: Reading
     ) -> None:
         self.network, self.per_row, self.reading = network, per_row, reading
-        self.holds_prefix_once = not network.decoder.sliding_window
+        sliding, window = network.decoder.sliding_window, network.decoder.config.max_position_embeddings
+        self.holds_prefix_once = not sliding or sliding >= window
         self.needs_context_written = reading.writes and network.recall is not None
         self._prefilled: tuple[list[int], Memory | None, Stream] | None = None
 
@@ -54,9 +55,20 @@ class DeltaMemReader(Reader):
         with self._overlaid():
             if not shared:
                 return decode(self._stream(memories), rows, budgets, options, finished=finished)
-            stream, attention = self._branches(prompts[0][:shared], memories[0], len(rows))
-            with attention:
-                return decode(stream, rows, budgets, options, finished=finished)
+            replies: dict[int, list[int]] = {}
+            for part in self._parts(rows, shared + options.max_new_tokens):
+                stream, attention = self._branches(prompts[0][:shared], memories[0], len(part))
+                with attention:
+                    made = decode(stream, [rows[n] for n in part], budgets[: len(part)], options, finished=finished)
+                replies |= zip(part, made, strict=True)
+            return [replies[number] for number in range(len(rows))]
+
+    def _parts(self, rows: Sequence[list[int]], others: int) -> list[list[int]]:
+        """Which rows may go together. Padding behind a prefix would take places in a sliding window."""
+        lengths, sliding = [len(row) for row in rows], self.network.decoder.sliding_window
+        if not sliding or others + max(lengths) <= sliding:
+            return [list(range(len(rows)))]
+        return [[number for number, own in enumerate(lengths) if own == length] for length in sorted(set(lengths))]
 
     def _branches(self, ids: list[int], memory: Memory | None, count: int) -> tuple[Stream, AbstractContextManager]:
         """A stream of `count` rows that have all read `ids`, and the attention that it must run under."""

@@ -1,0 +1,68 @@
+"""The alternatives to a memory: retrieval by BM25, and a LoRA fitted to the context."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+
+from memtool.data.episodes import Message, Messages
+from memtool.data.text import split_text
+from memtool.errors import import_extra
+from memtool.evaluation.config import EvalConfig
+from memtool.evaluation.items import Item
+from memtool.fast_weights import FastWeights, detached, gradients
+from memtool.low_rank import Overlay, choose_sites, open_sites
+from memtool.model import MemoryModel
+from memtool.progress import Progress
+from memtool.reading import Reading
+
+LORA_WINDOW = 512
+
+
+def import_bm25s() -> ModuleType:
+    return import_extra("bm25s", "eval", "The condition bm25")
+
+
+class Retriever:
+    def __init__(self, item: Item, config: EvalConfig) -> None:
+        pieces = (piece for message in item.context for piece in split_text(message.content, config.chunk_chars))
+        self.chunks, self.count = item.chunks or tuple(pieces), config.bm25_chunks
+        self.index, self.nbytes = import_bm25s().BM25(), sum(len(chunk.encode()) for chunk in self.chunks)
+        # A chunk of nothing but stop words gets a blank for its token, as does such a question: bm25s needs one.
+        self.index.index([terms or [" "] for terms in _terms(self.chunks)], show_progress=False)
+        self.nbytes += sum(getattr(array, "nbytes", 0) for array in self.index.scores.values())
+
+    def best(self, question: str) -> Messages:
+        """The chunks that score highest, in the order of the text."""
+        scores = self.index.get_scores(_terms([question])[0] or [" "])
+        chosen = sorted((-scores).argsort(kind="stable")[: self.count])
+        return (Message("user", "\n\n".join(self.chunks[number] for number in chosen)),)
+
+
+def _terms(texts: Sequence[str]) -> list[list[str]]:
+    return import_bm25s().tokenize(list(texts), token_pattern=r"\w+", return_ids=False, show_progress=False)
+
+
+def fit_lora(model: MemoryModel, item: Item, config: EvalConfig, progress: Progress) -> Overlay:
+    """Context2LoRA: Adam on the bare backbone's own loss over the context, one window a step."""
+    backbone, rank = model.backbone, config.lora_rank
+    form = FastWeights(choose_sites(open_sites(backbone.model), ["attention", "feed_forward"]), rank, 2 * rank)
+    generator = torch.Generator().manual_seed(config.seed)
+    weights = form.fresh(generator, backbone.device)
+    reader = model.reader(Reading(adapter=False, overlay=form.overlay([weights])))
+    optimiser = torch.optim.Adam(weights.values(), config.lora_rate)
+
+    ids = [backbone.chat.end_id, *backbone.chat.plain(item.text)]  # so that the first word is predicted too
+    count = math.ceil((len(ids) - 1) / (min(LORA_WINDOW, backbone.context_window) - 1))
+    bounds = [(len(ids) - 1) * number // count for number in range(count + 1)]
+    steps = math.ceil(config.lora_steps / count) * count
+    for step in range(steps):
+        progress("Fitting a LoRA", step, steps)
+        with torch.enable_grad():
+            loss = reader.text_loss(ids[bounds[step % count] : bounds[step % count + 1] + 1], generator)
+        for name, gradient in gradients(loss, [weights])[0].items():
+            weights[name].grad = gradient
+        optimiser.step()
+    progress("Fitting a LoRA", steps, steps)
+    return form.overlay([detached(weights)])

@@ -1,0 +1,68 @@
+"""Prompts to replies, in batches: those with a prefix in common read it once."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from memtool.memory import Memory
+from memtool.reading import Finished, Reader
+
+TOKENS_AT_ONCE = 8192
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Request:
+    key: str
+    ids: list[int]
+    max_new_tokens: int
+    memory: Memory | None = None
+    context: Hashable = None  # names the context that the prompt starts with
+
+
+def batched(work: Sequence[T], tokens: Callable[[T], int], batch_size: int) -> Iterator[list[T]]:
+    """The longest first, so that little is padding and a lack of memory shows at once."""
+    ordered, start = sorted(work, key=tokens, reverse=True), 0
+    while start < len(ordered):
+        size = max(1, min(batch_size, TOKENS_AT_ONCE // max(tokens(ordered[start]), 1)))
+        yield ordered[start : start + size]
+        start += size
+
+
+def complete(
+    reader: Reader, requests: Sequence[Request], decoding: Any, batch_size: int, finished: Finished | None = None
+) -> Iterator[list[tuple[Request, list[int], float]]]:
+    """Batch by batch: each request with its reply, and its share of the seconds."""
+    for alike, shared in _buckets(requests, batch_size):
+        free = shared if reader.holds_prefix_once else 0
+        for budget in sorted({request.max_new_tokens for request in alike}):
+            options = replace(decoding, max_new_tokens=budget)
+            rows = [request for request in alike if request.max_new_tokens == budget]
+            for batch in batched(rows, lambda request: len(request.ids) - free, batch_size):  # noqa: B023
+                start, memories = time.perf_counter(), [request.memory for request in batch]
+                replies = reader.complete([request.ids for request in batch], memories, options, finished, shared)
+                seconds = (time.perf_counter() - start) / len(batch)
+                yield [(request, reply, seconds) for request, reply in zip(batch, replies, strict=True)]
+
+
+def _buckets(requests: Sequence[Request], batch_size: int) -> Iterator[tuple[list[Request], int]]:
+    """Requests that go together, and the length of their prefix.
+
+    Where that is only the template's opening, a full batch is worth more than sharing it.
+    """
+    buckets: dict[Hashable, list[Request]] = {}
+    for request in requests:
+        buckets.setdefault((request.memory, request.context), []).append(request)
+    mixed: list[Request] = []
+    for alike in buckets.values():
+        if len(alike) > 1 and (alike[0].context is not None or len(alike) >= batch_size // 2):
+            yield alike, _common_length([request.ids[:-1] for request in alike])
+        else:
+            mixed += alike
+    yield mixed, 0
+
+
+def _common_length(rows: Sequence[list[int]]) -> int:
+    first, last = min(rows), max(rows)
+    return next((place for place, token in enumerate(first) if token != last[place]), len(first))

@@ -1,0 +1,116 @@
+"""The tasks by name, and the settings of a run. Nothing here imports torch."""
+
+import difflib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from memtool.errors import MemtoolError
+from memtool.evaluation.conditions import CONDITIONS, WHOLE_PROMPT
+from memtool.settings import Settings, option
+
+SET_BY_CONDITIONS = ("regime", "adapt")  # decoding settings that say whether a prompt is written
+_BASELINE_OPTIONS = ("bm25_chunks", "chunk_chars", "lora_rank", "lora_steps", "lora_rate")
+_QUESTION_OPTIONS = ("contexts", "only", "instruction", *_BASELINE_OPTIONS)
+_COMMON_OPTIONS = ("data", "conditions", "limit", "batch_size", "window", "seed")
+
+
+class Entry(NamedTuple):
+    summary: str
+    task_class: str  # module:Class, under memtool.evaluation.tasks
+    options: tuple[str, ...] = _QUESTION_OPTIONS
+    conditions: tuple[str, ...] = tuple(CONDITIONS)
+    default_conditions: tuple[str, ...] = ("none", "wrong", "memory", "context")
+
+
+def _harness(summary: str, task_class: str, *options: str) -> Entry:
+    defaults = "context", "context+memory"
+    return Entry(summary, f"harness:{task_class}", ("tasks", "chat", *options), WHOLE_PROMPT, defaults)
+
+
+TASKS = {
+    "recall": Entry(
+        "Generated facts: many, buried in text, changed, never told; and leaks. No download.",
+        "recall:Recall",
+        (*_QUESTION_OPTIONS, "lengths", "filler", "facts", "trials"),
+    ),
+    "qa": Entry("Your own contexts, questions and answers, from --data.", "qa:QA"),
+    "locomo": Entry("LoCoMo: questions on conversations that span months.", "locomo:LoCoMo"),
+    "hotpotqa": Entry("HotpotQA: two-hop questions on ten paragraphs.", "hotpotqa:HotpotQA"),
+    "memoryagentbench": Entry(
+        "MemoryAgentBench: retrieval, learning, understanding and conflicts.", "memoryagentbench:MemoryAgentBench"
+    ),
+    "babi": Entry(
+        "bAbI stories, plain or spread through filler.", "babi:Babi", (*_QUESTION_OPTIONS, "lengths", "filler")
+    ),
+    "exposure-bias": Entry(
+        "MemDLM's ratio of the loss among a diffusion model's own tokens to that among true ones.",
+        "exposure_bias:ExposureBias",
+        ("denoising_steps",),
+        WHOLE_PROMPT,
+        WHOLE_PROMPT,
+    ),
+    "ifeval": _harness("IFEval, through lm-eval.", "IFEval"),
+    "gpqa": _harness("GPQA-Diamond, through lm-eval.", "GPQA"),
+    "ruler": _harness("RULER's MV, VT and CWE from 4K to 32K, through lm-eval.", "Ruler", "lengths"),
+    "babilong": _harness("BABILong from 1K to 32K, through lm-eval.", "BabiLong", "lengths"),
+    "longbench": _harness("LongBench, through lm-eval.", "LongBench"),
+    "lm-eval": _harness("Any other lm-eval task: named by --tasks, or defined in --data.", "Harness"),
+}
+
+
+@dataclass(frozen=True)
+class EvalConfig(Settings):
+    data: tuple[str, ...] = option((), "A file, folder or Hub dataset in place of the task's own; may be repeated.")
+    conditions: tuple[str, ...] = option((), "A,B or all. Default: none,wrong,memory,context, where they apply.")
+    limit: int | None = option(None, "Ask so many questions, chosen by a hash; in lm-eval, of each task.", low=1)
+    contexts: int | None = option(None, "Use so many contexts, and spread --limit over them.", low=1)
+    only: tuple[str, ...] = option((), "Keep these groups or named contexts, as A,B; * matches anything.")
+    instruction: str | None = option(None, "Put this before each question, in place of the task's own.")
+    batch_size: int = option(32, "The most questions at once. Long prompts go in smaller batches.", low=1)
+    window: int | None = option(
+        None, "The most tokens of prompt and reply; more is clipped and counted. Default: the backbone's.", low=16
+    )
+    seed: int = option(0, "For generated data, filler, fitting and sampling.", low=0, high=2**32 - 1)
+
+    lengths: tuple[int, ...] = option((), "recall, babi, ruler, babilong: context lengths in tokens, as A,B.", low=0)
+    filler: str | None = option(None, "recall, babi: text to bury the facts in. Default: Python's manual.")
+    facts: tuple[int, ...] = option((10, 40, 200), "recall: facts in a note, as A,B.", low=2, high=5000)
+    trials: int = option(3, "recall: notes of each kind.", low=2, high=1000)
+    denoising_steps: int = option(10, "exposure-bias: steps from all masked to none.", low=2, high=1000)
+    tasks: tuple[str, ...] = option((), "lm-eval: its task names, as A,B, in place of the usual ones.")
+    chat: bool | None = option(None, "lm-eval: apply the chat template. Default: for ifeval and gpqa.")
+
+    bm25_chunks: int = option(5, "bm25: chunks in the prompt.", low=1)
+    chunk_chars: int = option(400, "bm25: the longest chunk, in characters.", low=20)
+    lora_rank: int = option(16, "context2lora: the rank, on every linear layer.", low=1)
+    lora_steps: int = option(8, "context2lora: whole passes over the context, until so many steps.", low=1)
+    lora_rate: float = option(1e-3, "context2lora: Adam's rate.", low=0)
+
+    def for_task(self, task: str) -> dict[str, object]:
+        """The settings that bear on `task`."""
+        return {name: getattr(self, name) for name in (*_COMMON_OPTIONS, *entry_of(task).options)}
+
+
+def entry_of(task: str) -> Entry:
+    if task not in TASKS:
+        close = difflib.get_close_matches(task, TASKS, n=1)
+        hint = f"Did you mean '{close[0]}'?" if close else f"The tasks are: {', '.join(TASKS)}."
+        raise MemtoolError(f"Unknown task '{task}'. {hint}")
+    return TASKS[task]
+
+
+def configure(task: str, settings: dict[str, object]) -> EvalConfig:
+    """Checked settings, with the conditions spelled out and in the table's order."""
+    entry, given = entry_of(task), dict(settings)
+    if isinstance(given.get("data"), str):  # a file's name may hold a comma
+        given["data"] = [given["data"]]
+    config = EvalConfig.of(given)
+    if stray := sorted(given.keys() - config.for_task(task).keys()):
+        takers = ", ".join(name for name, other in TASKS.items() if stray[0] in other.options)
+        raise MemtoolError(f"--{stray[0].replace('_', '-')} does nothing for {task}. It is for: {takers}.")
+    asked = entry.conditions if config.conditions == ("all",) else config.conditions or entry.default_conditions
+    for name in asked:
+        if name not in entry.conditions:
+            why = f"{task} has no context apart from its prompt, so no" if name in CONDITIONS else "Unknown"
+            raise MemtoolError(f"{why} condition '{name}'. Choose among: {', '.join(entry.conditions)}.")
+    return EvalConfig.of(given | {"conditions": [name for name in CONDITIONS if name in asked]})

@@ -1,0 +1,58 @@
+"""Real text to bury facts in, as BABILong does."""
+
+from dataclasses import replace
+from itertools import count
+from random import Random
+
+from memtool.data.chat_format import ChatFormat
+from memtool.data.episodes import Message
+from memtool.data.layouts import recognise
+from memtool.data.rows import read_rows
+from memtool.data.text import split_text
+from memtool.errors import MemtoolError
+from memtool.evaluation.items import Item
+
+BUILT_IN = "Python's manual"
+_PIECE_CHARS = 240  # a sentence or two
+
+
+class Filler:
+    def __init__(self, sources: tuple[str, ...], seed: int) -> None:
+        texts = _texts(sources) if sources else _python_manual()
+        self.pieces = [piece for text in texts for piece in split_text(" ".join(text.split()), _PIECE_CHARS)]
+        if not self.pieces:
+            raise MemtoolError(f"{', '.join(sources)} holds no text to use as filler. Name a document or a data file.")
+        self.seed, self.repeated, self._tokens = seed, False, dict[str, int]()
+
+    def around(self, item: Item, chat: ChatFormat) -> Item:
+        """The lines of the item's text, in their order, at random places in filler: `item.length` tokens in all."""
+        if not item.length:
+            return item
+        rng, facts = Random(f"{self.seed} {item.digest}"), item.text.split("\n")
+        room, start, parts = item.length - len(chat.plain(item.text)), rng.randrange(len(self.pieces)), []
+        for number in count(start):
+            piece = self.pieces[number % len(self.pieces)]
+            if piece not in self._tokens:
+                self._tokens[piece] = max(len(chat.plain(f" {piece}")), 1)
+            if (room := room - self._tokens[piece]) < 0:
+                break
+            parts.append(piece)
+        self.repeated |= len(parts) > len(self.pieces)
+        places = sorted(rng.randint(0, len(parts)) for _ in facts)
+        for place, fact in reversed(list(zip(places, facts, strict=True))):
+            parts.insert(place, fact)
+        return replace(item, writes=((Message("user", " ".join(parts)),),))
+
+
+def _texts(sources: tuple[str, ...]) -> list[str]:
+    records = (record for source in sources for row in read_rows(source) for record in recognise(row))
+    return list(dict.fromkeys(message.content for record in records for message in record.context))
+
+
+def _python_manual() -> list[str]:
+    """The prose of `help()`: some 50,000 tokens of English that every installation has."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
+    prose = (each for each in paragraphs if each[:1].isalpha() and each.rstrip().endswith(".") and "::=" not in each)
+    return list(dict.fromkeys(prose))

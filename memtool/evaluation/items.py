@@ -1,0 +1,137 @@
+"""Contexts with their questions. Order, sampling and the wrong context go by hashes of contents, not by position."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any
+
+from memtool.data.episodes import Message, Messages
+from memtool.errors import MemtoolError
+
+
+def digest(*contents: Any) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Query:
+    text: str
+    answers: tuple[str, ...]  # each is right
+    groups: tuple[str, ...] = ()  # the parts of the task in which it is reported
+    kind: str = ""  # tells the task how to score it
+    rivals: tuple[str, ...] = field(default=(), repr=False)  # the other answers that its context holds
+    instruction: str = ""
+    max_new_tokens: int = 48
+
+    @property
+    def prompt(self) -> str:
+        """The instruction goes first, where it is read once for all questions."""
+        return f"{self.instruction}\n\n{self.text}" if self.instruction else self.text
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.text, self.answers, self.groups, self.kind)
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    writes: tuple[Messages, ...]  # the context, in the writes by which a memory gets it
+    queries: tuple[Query, ...] = ()
+    name: str = ""
+    family: str = ""  # a wrong context comes from the same family, and has the same length
+    length: int | None = None  # in tokens, where filler sets it; 0 is without filler
+    chunks: tuple[str, ...] = ()  # what retrieval chooses among, if not pieces of even size
+
+    @property
+    def context(self) -> Messages:
+        return tuple(message for write in self.writes for message in write)
+
+    @cached_property
+    def text(self) -> str:
+        return "\n\n".join(message.content for message in self.context)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.writes)
+
+    @property
+    def kin(self) -> tuple[str, int]:
+        return self.family, self.length or 0
+
+
+def text_item(text: str, queries: Iterable[Query] = (), **rest: Any) -> Item:
+    return Item(((Message("user", text),),), tuple(queries), **rest)
+
+
+STAND_IN = text_item(
+    "The allotment society meets in the old signal box. Its treasurer, Odalys Brightwater, collects 14 crowns a plot "
+    "every spring. The water is turned off on 3 November, and the key to the tap hangs behind the seed catalogue. "
+    "Last year's largest marrow was grown by Fenwick Adeyemi and weighed 31 pounds. Bonfires are allowed after dusk. "
+    "The hedge on the canal side is hawthorn, and is cut by volunteers from Upper Tolliver."
+)
+
+
+def select(items: Iterable[Item], only: Sequence[str], contexts: int | None, limit: int | None) -> list[Item]:
+    """Each context once, with all its questions; then the sample that was asked for.
+
+    A limit takes as few contexts as it can, since writing them is the slow part, but in pairs from each family, so that
+    each has a real wrong context.
+    """
+    chosen = _matching(_merged(items), only)
+    placed = [(rank // 2, item) for kin in _families(chosen) for rank, item in enumerate(kin)]
+    chosen = [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+    if limit and not contexts:
+        totals = accumulate(len(item.queries) for item in chosen)
+        contexts = max(2, next((count for count, total in enumerate(totals, 1) if total >= limit), len(chosen)))
+    chosen = chosen[:contexts]
+    turns = sorted((place, number) for number, item in enumerate(chosen) for place in range(len(item.queries)))
+    counts = {number: place + 1 for place, number in turns[:limit]}
+    return [replace(chosen[number], queries=chosen[number].queries[:count]) for number, count in counts.items()]
+
+
+def with_wrong_contexts(items: Iterable[Item]) -> list[tuple[Item, Item]]:
+    """Each item with the one before it in its family's ring, so that in this order every memory is written once."""
+    return [
+        (item, kin[place - 1] if len(kin) > 1 else STAND_IN)
+        for kin in _families(items)
+        for place, item in enumerate(kin)
+    ]
+
+
+def _families(items: Iterable[Item]) -> list[list[Item]]:
+    ordered = sorted(items, key=lambda item: (item.kin, item.digest))
+    return [list(kin) for _, kin in groupby(ordered, key=lambda item: item.kin)]
+
+
+def _merged(items: Iterable[Item]) -> list[Item]:
+    same: dict[object, list[Item]] = {}
+    for item in items:
+        same.setdefault((item.kin, item.digest), []).append(item)
+    return [
+        replace(
+            min(twins, key=lambda item: item.name),
+            queries=tuple(sorted((query for item in twins for query in item.queries), key=lambda query: query.digest)),
+        )
+        for twins in same.values()
+    ]
+
+
+def _matching(items: list[Item], patterns: Sequence[str]) -> list[Item]:
+    names = {name for item in items for query in item.queries for name in (item.name, *query.groups)} - {""}
+    wanted: set[str] = set()
+    for pattern in patterns:
+        if not (found := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
+            raise MemtoolError(
+                f"--only '{pattern}' matches nothing. There are: {', '.join(sorted(names)[:40]) or 'none'}."
+            )
+        wanted |= found
+    if patterns:
+        items = [
+            replace(item, queries=tuple(query for query in item.queries if wanted & {item.name, *query.groups}))
+            for item in items
+        ]
+    return [item for item in items if item.queries]

@@ -1,0 +1,102 @@
+"""A run's answers, on disk from the moment they are made, and shared out among processes.
+
+Each process appends to a file of its own, so none waits for another, and a line that a kill cut short spoils no other.
+"""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from memtool.adapter import MANIFEST
+from memtool.errors import MemtoolError
+from memtool.evaluation.results import RESULTS
+from memtool.files import save_bytes
+
+PREDICTIONS, PLOT, _JOURNAL = "predictions.jsonl", "scores.png", ".journal"
+Record = dict[str, Any]
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Processes:
+    """Those that `accelerate launch` or `torchrun` started, or just this one."""
+
+    def __init__(self, on_cpu: bool = False) -> None:
+        self.rank, self.count, self.device = 0, 1, None
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from accelerate import PartialState
+
+            state = PartialState(cpu=on_cpu, timeout=timedelta(days=7))  # one share may take far longer than another
+            self.rank, self.count = state.process_index, state.num_processes
+            self.device = "cpu" if on_cpu else str(state.device)
+
+    def share(self, work: Sequence[T]) -> Sequence[T]:
+        """An unbroken stretch, since neighbours share contexts."""
+        return work[len(work) * self.rank // self.count : len(work) * (self.rank + 1) // self.count]
+
+    def merged(self, own: Mapping[str, T]) -> dict[str, T]:
+        """Every process's entries. It waits for all of them."""
+        if self.count == 1:
+            return dict(own)
+        from accelerate.utils import gather_object
+
+        return dict(gather_object(list(own.items())))
+
+
+class Journal:
+    """Records by key. Without a folder, nothing is saved."""
+
+    def __init__(self, folder: Path | None = None, processes: Processes | None = None) -> None:
+        self.processes, self.records = processes or Processes(), dict[str, Record]()
+        self._file = folder and folder / f"{secrets.token_hex(6)}.jsonl"
+        for path in sorted(folder.glob("*.jsonl")) if folder else ():
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError):
+                    self.records.update(json.loads(line))
+        self.gather()
+
+    def add(self, records: Mapping[str, Record]) -> None:
+        self.records.update(records)
+        if self._file:
+            with self._file.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(records) + "\n")
+
+    def gather(self) -> None:
+        self.records = self.processes.merged(self.records)
+
+
+def check_folder(folder: Path, fingerprint: str, force: bool) -> None:
+    """Another run's answers are never mixed with ours, nor lost unasked."""
+    if folder.exists() and not folder.is_dir():
+        raise MemtoolError(f"{folder} is a file. Name a folder with -o.")
+    if (folder / MANIFEST).exists():
+        raise MemtoolError(f"{folder} is an adapter. Choose another -o; --card puts the figures beside the adapter.")
+    used = any((folder / name).exists() for name in (_JOURNAL, RESULTS, PREDICTIONS, PLOT))
+    if used and not force and not (folder / _JOURNAL / fingerprint).is_dir():
+        raise MemtoolError(
+            f"{folder} holds a run with another adapter, data or settings. "
+            "Choose another -o, or replace it with --force."
+        )
+
+
+def open_journal(folder: Path, fingerprint: str, force: bool, processes: Processes) -> Journal:
+    own = folder / _JOURNAL / fingerprint
+    if force and processes.rank == 0:
+        shutil.rmtree(own.parent, ignore_errors=True)
+        for name in RESULTS, PREDICTIONS, PLOT:
+            (folder / name).unlink(missing_ok=True)
+    processes.merged({})
+    own.mkdir(mode=0o700, parents=True, exist_ok=True)  # replies give the data away
+    if processes.rank == 0 and not (folder / PREDICTIONS).exists():
+        save_bytes(folder / PREDICTIONS, b"")  # by which `write-memory .` knows to leave the folder out
+    journal = Journal(own, processes)
+    if journal.records:
+        log.info("Going on from %s saved answers in %s; --force starts again.", f"{len(journal.records):,}", folder)
+    return journal

@@ -1,0 +1,53 @@
+"""Prompts that fit the window. What had to go is counted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memtool.data.chat_format import ChatFormat
+from memtool.data.episodes import Message, Messages, with_context
+from memtool.errors import MemtoolError
+
+GAP = "\n[...]\n"
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    dropped: int  # tokens
+
+
+def fitted_prompts(chat: ChatFormat, context: Messages, questions: Sequence[str], room: int) -> list[Prompt]:
+    """Each question after the context, in at most `room` tokens. All get the same clipping, so they share a prefix."""
+
+    def encode(messages: Messages, question: str) -> list[int]:
+        return chat.prompt(with_context(messages, (Message("user", question),)))
+
+    longest = max(questions, key=lambda question: len(chat.plain(question)))
+    whole, chars = len(encode(context, longest)), sum(len(message.content) for message in context)
+    kept, length = context, whole
+    while True:
+        if length <= room:
+            rows = [encode(kept, question) for question in questions]
+            if max(map(len, rows)) <= room:
+                return [Prompt(ids, whole - length) for ids in rows]
+        bare = len(encode((), longest))
+        if not kept or bare > room:
+            raise MemtoolError(
+                f"A question takes {bare:,} tokens, and the window leaves {max(room, 0):,} beside the reply. "
+                "Lower --max-new-tokens, or raise --window."
+            )
+        chars = min(chars * (room - bare) // max(length - bare, 1), chars - 1)
+        kept = clip(context, chars)
+        length = len(encode(kept, longest))
+
+
+def clip(messages: Messages, chars: int) -> Messages:
+    """So many characters: a third from the start, as δ-mem's authors keep, and the rest from the end."""
+    if chars <= 0:
+        return ()
+    head, kept, start = chars // 3, [], 0
+    tail = sum(len(message.content) for message in messages) - (chars - head)
+    for role, content in messages:
+        parts = content[: max(head - start, 0)], content[max(tail - start, 0) :]
+        kept += [Message(role, GAP.join(filter(None, parts)))] if any(parts) else []
+        start += len(content)
+    return tuple(kept)

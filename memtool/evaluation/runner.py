@@ -1,0 +1,177 @@
+"""Asks every question under every condition. A context is written, fitted or prefilled once for all its questions."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+
+from memtool.evaluation.baselines import Retriever, fit_lora
+from memtool.evaluation.batches import Request, complete
+from memtool.evaluation.conditions import CONDITIONS, Condition
+from memtool.evaluation.config import EvalConfig
+from memtool.evaluation.items import Item, Query, digest, with_wrong_contexts
+from memtool.evaluation.journal import Journal, Record
+from memtool.evaluation.prompts import Prompt, fitted_prompts
+from memtool.low_rank import Overlay
+from memtool.memory import Memory
+from memtool.model import MemoryModel
+from memtool.progress import Progress, silent
+from memtool.reading import Reader, Reading
+from memtool.tensors import size_in_bytes
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a task is run with."""
+
+    model: MemoryModel
+    config: EvalConfig
+    decoding: dict[str, Any]  # the settings that the user gave
+    journal: Journal
+    progress: Progress = silent
+
+    @property
+    def window(self) -> int:
+        return self.config.window or self.model.backbone.context_window
+
+    def reader(self, condition: str, overlay: Overlay | None = None) -> Reader:
+        return self.model.reader(Reading(CONDITIONS[condition].adapter, CONDITIONS[condition].writes, overlay))
+
+    def options(self, **defaults: Any) -> Any:
+        """The method's decoding settings."""
+        return self.model.config.decoding.of({"seed": self.config.seed} | defaults | self.decoding)
+
+    def timed(self, work: Callable[[], Any]) -> tuple[Any, float]:
+        start, result = time.perf_counter(), work()
+        if self.model.backbone.device.type != "cpu":
+            torch.accelerator.synchronize(self.model.backbone.device)
+        return result, time.perf_counter() - start
+
+
+class Job(NamedTuple):
+    item: Item
+    wrong: Item
+    queries: list[Query]  # those of the item's that fall to this process
+
+
+def answer_key(condition: str, item: Item, query: Query) -> str:
+    return digest(condition, item.kin, item.digest, query.prompt, query.max_new_tokens)
+
+
+class Runner:
+    def __init__(self, bench: Bench, first_line_only: bool) -> None:
+        self.bench, self.chat = bench, bench.model.backbone.chat
+        self.finished = (lambda ids: "\n" in self.chat.decode(ids).lstrip()) if first_line_only else None
+        self._memories: dict[str, tuple[Memory, float]] = {}
+
+    def run(self, items: Sequence[Item]) -> None:
+        """Afterwards the journal of every process has every answer."""
+        bench, conditions = self.bench, [CONDITIONS[name] for name in self.bench.config.conditions]
+        pending = [
+            (pair, query)
+            for pair in with_wrong_contexts(items)
+            for query in pair[0].queries
+            if any(self._is_open(condition, pair[0], query) for condition in conditions)
+        ]
+        runs = groupby(bench.journal.processes.share(pending), key=lambda entry: entry[0])
+        jobs = [Job(*pair, [query for _, query in run]) for pair, run in runs]
+        groups, done = list(self._groups(jobs)), 0
+        total = sum(len(self._open(job, condition)) for job in jobs for condition in conditions)
+        last_use = {item.digest: number for number, group in enumerate(groups) for job in group for item in job[:2]}
+        for number, group in enumerate(groups):
+            for condition in conditions:
+                asked = [job._replace(queries=queries) for job in group if (queries := self._open(job, condition))]
+                for records in self._answers(asked, condition):
+                    bench.journal.add(records)
+                    done += len(records)
+                    bench.progress("Answering", done, total)
+            self._memories = {key: kept for key, kept in self._memories.items() if last_use[key] > number}
+        bench.journal.gather()
+
+    def _is_open(self, condition: Condition, item: Item, query: Query) -> bool:
+        return answer_key(condition.name, item, query) not in self.bench.journal.records
+
+    def _open(self, job: Job, condition: Condition) -> list[Query]:
+        return list(
+            {query.prompt: query for query in job.queries if self._is_open(condition, job.item, query)}.values()
+        )
+
+    def _groups(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        """Enough questions to fill batches, from few enough contexts to hold their memories at once."""
+        size, group = self.bench.config.batch_size, []
+        for job in jobs:
+            group.append(job)
+            if len(group) == size or sum(len(each.queries) for each in group) >= 4 * size:
+                yield group
+                group = []
+        yield group
+
+    def _answers(self, jobs: Sequence[Job], condition: Condition) -> Iterator[dict[str, Record]]:
+        bench = self.bench
+        if condition.written != "lora":
+            yield from self._ask(bench.reader(condition.name), jobs, condition, None)
+            return
+        for job in jobs:
+            overlay, seconds = bench.timed(partial(fit_lora, bench.model, job.item, bench.config, bench.progress))
+            cost = seconds, size_in_bytes(overlay.rows[0])
+            yield from self._ask(bench.reader(condition.name, overlay), [job], condition, cost)
+
+    def _ask(
+        self, reader: Reader, jobs: Sequence[Job], condition: Condition, fitted: tuple[float, int] | None
+    ) -> Iterator[dict[str, Record]]:
+        requests, records = [], {}
+        for job in jobs:
+            memory, (seconds, nbytes) = None, fitted or (0.0, 0)
+            if condition.written in ("own", "other") or reader.needs_context_written:
+                memory, seconds = self._memory(job.wrong if condition.written == "other" else job.item)
+                nbytes = memory.nbytes
+            if condition.prompt == "chunks":
+                retriever, seconds = self.bench.timed(partial(Retriever, job.item, self.bench.config))
+                prompts, nbytes = [self._retrieved(retriever, query) for query in job.queries], retriever.nbytes
+            else:
+                prompts = self._prompts(job, condition)
+                nbytes += len(job.item.text.encode()) * (condition.prompt == "context")
+            context = job.item.digest if condition.prompt == "context" else None
+            for query, prompt in zip(job.queries, prompts, strict=True):
+                key = answer_key(condition.name, job.item, query)
+                requests.append(Request(key, prompt.ids, query.max_new_tokens, memory, context))
+                records[key] = {"context": job.item.digest, "write_seconds": seconds, "bytes_kept": nbytes}
+                records[key] |= {"prompt_tokens": len(prompt.ids), "dropped": prompt.dropped}
+        for batch in complete(reader, requests, self.bench.options(), self.bench.config.batch_size, self.finished):
+            yield {
+                request.key: records[request.key] | {"reply": self.chat.decode(reply), "seconds": seconds}
+                for request, reply, seconds in batch
+            }
+
+    def _prompts(self, job: Job, condition: Condition) -> list[Prompt]:
+        """All of an item's questions decide its clipping, whichever of them are still to be asked."""
+        texts = list(dict.fromkeys(query.prompt for query in job.item.queries))
+        room = self.bench.window - max(query.max_new_tokens for query in job.item.queries)
+        context = job.item.context if condition.prompt == "context" else ()
+        prompts = dict(zip(texts, fitted_prompts(self.chat, context, texts, room), strict=True))
+        return [prompts[query.prompt] for query in job.queries]
+
+    def _retrieved(self, retriever: Retriever, query: Query) -> Prompt:
+        room = self.bench.window - query.max_new_tokens
+        return fitted_prompts(self.chat, retriever.best(query.text), [query.prompt], room)[0]
+
+    def _memory(self, item: Item) -> tuple[Memory, float]:
+        def write() -> Memory | None:
+            memory = None
+            for messages in item.writes:
+                memory = self.bench.model.write(messages, memory, progress=self.bench.progress)
+            return memory
+
+        if item.digest not in self._memories:
+            self._memories[item.digest] = self.bench.timed(write)
+        return self._memories[item.digest]
+
+
+def as_given(query: Query, config: EvalConfig, decoding: dict[str, Any]) -> Query:
+    """With the user's instruction and reply length, where there are such."""
+    instruction = query.instruction if config.instruction is None else config.instruction
+    return replace(query, instruction=instruction, max_new_tokens=decoding.get("max_new_tokens", query.max_new_tokens))

@@ -1,0 +1,1 @@
+"""One file for each task. config.py lists them."""

@@ -1,0 +1,175 @@
+"""Tasks that lm-eval defines and scores: IFEval, GPQA, RULER, BABILong, LongBench and any other."""
+
+import json
+import logging
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+import numpy as np
+
+from memtool.errors import MemtoolError, first_line, import_extra
+from memtool.evaluation.config import EvalConfig
+from memtool.evaluation.harness_scores import Report, predictions_of, scores_of
+from memtool.evaluation.items import digest
+from memtool.evaluation.runner import Bench
+from memtool.evaluation.scoring import cost_of
+from memtool.evaluation.tasks.base import Outcome, Task
+
+_ERROR_RESAMPLES = 1000
+
+
+class Harness(Task):
+    names: tuple[str, ...] = ()
+    folder: ClassVar[str] = ""  # of lm-eval's task folder; indexing all of it takes several seconds
+    chat: bool = False
+    lengths: tuple[int | None, ...] = (None,)
+    needs_tokenizer: ClassVar[bool] = False  # to make its data, which then waits for the backbone
+
+    def __init__(self, config: EvalConfig, decoding: dict[str, Any]) -> None:
+        super().__init__(config, decoding)
+        self.lm_eval = import_extra("lm_eval", "lm-eval", "This task")
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        self.chat = self.chat if config.chat is None else config.chat
+        self.lengths = tuple(sorted(set(config.lengths))) or self.lengths
+        paths = [Path(source).expanduser() for source in config.data]
+        for path in paths:
+            if not (path.is_dir() or (path.is_file() and path.suffix == ".yaml")):
+                raise MemtoolError(f"{path} is no .yaml file or folder. Here --data takes lm-eval's task definitions.")
+        self._folders = [path for path in paths if path.is_dir()]
+        self.names = config.tasks or tuple(str(path) for path in paths if path.is_file()) or self.names
+        if not self.names:
+            raise MemtoolError("Name lm-eval's tasks with --tasks A,B, or give a task's .yaml file with --data.")
+        self._folders += [path.parent for path in paths if path.is_file() and config.tasks]
+        self.data_name = self.data_name or ", ".join(self.names)
+        self.protocol = (
+            f"lm-eval {self.lm_eval.__version__}'s own prompts and metrics, {'with' if self.chat else 'without'} the "
+            "chat template. A prompt that is too long loses its start."
+        )
+        self.digest = digest(self.lm_eval.__version__, self.data_name)  # each answer is filed under its own prompt
+        for length in self.lengths:
+            self.metadata(length)
+        known = self._manager({}).all_tasks
+        if unknown := [name for name in config.tasks if name not in known]:
+            among = f" in {self.folder}" if self.folder else ""
+            raise MemtoolError(f"lm-eval has no task '{unknown[0]}'{among}. `lm-eval ls tasks` lists them.")
+        self._first = None if self.needs_tokenizer else self._load(self.lengths[0], {})
+
+    def metadata(self, length: int | None) -> dict[str, Any]:
+        """How lm-eval is told the length."""
+        return {}
+
+    def _manager(self, metadata: dict[str, Any]) -> Any:
+        from lm_eval import tasks
+
+        needs_own = any(not name.endswith(".yaml") for name in self.names)
+        own = [Path(tasks.__file__).parent / self.folder] * needs_own
+        return tasks.TaskManager(include_path=[*own, *self._folders], include_defaults=False, metadata=metadata)
+
+    def _load(self, length: int | None, metadata: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """Tasks that make or shuffle their data do so from the global generators."""
+        random.seed(self.config.seed)
+        np.random.seed(self.config.seed)
+        with _explained(self.data_name):
+            manager = self._manager(metadata | self.metadata(length))
+            loaded = manager.load(list(self.names))
+        inner = {name for children in loaded["group_map"].values() for name in children}
+        return manager, [each for name, each in (loaded["groups"] | loaded["tasks"]).items() if name not in inner]
+
+    def run(self, bench: Bench) -> Outcome:
+        from memtool.evaluation.harness_model import MemtoolLM
+
+        models = {name: MemtoolLM(bench, name) for name in self.config.conditions}
+        scores, predictions = [], []
+        for length in self.lengths:
+            with _saved_tokenizer(bench) as folder:
+                manager, tasks = self._first or self._load(length, {"tokenizer": folder})
+            self._first = None
+            reports = {name: self._evaluate(model, manager, tasks) for name, model in models.items()}
+            scores += scores_of(reports, length)
+            predictions += predictions_of(reports, length)
+        scores.sort(key=lambda score: (score.metric, score.group))
+        documents = len({(each["task"], each["length"], each["document"]) for each in predictions})
+        costs = [cost_of(name, model.records) for name, model in models.items()]
+        return Outcome(documents, documents, scores, costs, predictions)
+
+    def _evaluate(self, model: Any, manager: Any, tasks: list[Any]) -> Report:
+        # lm-eval gives its report to local rank 0 alone, and here every process has made a whole one.
+        with _explained(self.data_name), patch.dict(os.environ, LOCAL_RANK="0"):
+            return self.lm_eval.simple_evaluate(
+                model,
+                tasks=tasks,
+                task_manager=manager,
+                limit=self.config.limit,
+                apply_chat_template=self.chat,
+                bootstrap_iters=_ERROR_RESAMPLES,
+            )
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """What lm-eval prints is progress, and what it raises on its data is the user's to mend."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (MemtoolError, RuntimeError):
+        raise
+    except ImportError as error:
+        raise MemtoolError(f"{name} needs a package of the 'lm-eval' extra: {first_line(error)}") from error
+    except Exception as error:
+        raise MemtoolError(
+            f"lm-eval could not run {name}: {type(error).__name__}: {first_line(error)}\n"
+            "Check the task's definition and the network; a gated dataset needs `hf auth login`."
+        ) from error
+
+
+@contextmanager
+def _saved_tokenizer(bench: Bench) -> Iterator[str]:
+    """RULER loads a tokenizer by name and trusts its remote code, so it gets a copy that names none."""
+    with TemporaryDirectory() as folder:
+        bench.model.backbone.chat.tokenizer.save_pretrained(folder)
+        path = Path(folder, "tokenizer_config.json")
+        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_bytes()).items() if k != "auto_map"}))
+        yield folder
+
+
+class IFEval(Harness):
+    names, folder, chat = ("ifeval",), "ifeval", True
+
+
+class GPQA(Harness):
+    names, folder, chat = ("gpqa_diamond_cot_zeroshot",), "gpqa", True
+
+
+class LongBench(Harness):
+    names, folder = ("longbench",), "longbench"
+
+
+class Ruler(Harness):
+    names, folder = ("niah_multivalue", "ruler_vt", "ruler_cwe"), "ruler"
+    lengths = (4096, 8192, 16384, 32768)
+    needs_tokenizer = True
+
+    def metadata(self, length: int | None) -> dict[str, Any]:
+        if (length or 0) < 1024:
+            raise MemtoolError("RULER cannot fit its examples in fewer than 1024 tokens. Raise --lengths.")
+        return {"max_seq_lengths": [length]}
+
+
+class BabiLong(Harness):
+    names, folder = ("babilong_longctx",), "babilong"  # tasks 1 to 5; the others exist only without filler
+    lengths = (1000, 2000, 4000, 8000, 16000, 32000)
+
+    def metadata(self, length: int | None) -> dict[str, Any]:
+        for size in 0, 1, 2, 4, 8, 16, 32, 64, 128:
+            if length in (1000 * size, 1024 * size):
+                return {"max_seq_lengths": f"{size}k"}
+        raise MemtoolError(
+            "BABILong has the lengths 0, 1000, 2000, 4000 and so on to 128000. Choose --lengths among them."
+        )

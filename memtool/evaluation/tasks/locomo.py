@@ -1,0 +1,98 @@
+"""LoCoMo (Maharana et al., 2024): categories 1 to 4, as δ-mem's paper reports them."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from http.client import HTTPException
+from pathlib import Path
+from statistics import fmean
+from urllib.request import urlopen
+
+from huggingface_hub import cached_assets_path
+
+from memtool.data.episodes import Message
+from memtool.data.fields import Row
+from memtool.errors import MemtoolError, first_line, import_extra
+from memtool.evaluation.items import Item, Query
+from memtool.evaluation.metrics import overlap_f1, words
+from memtool.evaluation.tasks.base import QuestionTask
+from memtool.files import save_bytes
+
+URL = "https://raw.githubusercontent.com/snap-research/locomo/main/data/locomo10.json"
+CATEGORIES = {"1": "multi-hop", "2": "temporal", "3": "open-domain", "4": "single-hop"}
+log = logging.getLogger(__name__)
+
+
+@cache
+def _stemmer() -> Callable[[str], str]:
+    return cache(import_extra("nltk.stem.porter", "eval", "LoCoMo's score").PorterStemmer().stem)
+
+
+def locomo_f1(reply: str, answer: str, category: str) -> float:
+    def f1(predicted: str, gold: str) -> float:
+        return overlap_f1(*([*map(_stemmer(), words(text, "a|an|the|and"))] for text in (predicted, gold)))
+
+    if category == "multi-hop":
+        return fmean(max(f1(part, gold) for part in reply.split(",")) for gold in answer.split(","))
+    return f1(reply, answer.partition(";")[0] if category == "open-domain" else answer)
+
+
+class LoCoMo(QuestionTask):
+    protocol = "Categories 1 to 4, dated sessions oldest first, 50 new tokens, the first line. The official stemmed F1."
+    metrics = ("f1",)
+    first_line_only = True
+
+    def read(self) -> Iterator[Item]:
+        _stemmer()
+        if not self.sources:
+            self.sources, self.data_name = (str(_downloaded()),), "snap-research/locomo"
+        return map(_item, self.rows())
+
+    def score(self, reply: str, query: Query, item: Item) -> dict[str, float]:
+        return {"f1": locomo_f1(reply, query.answers[0], query.groups[0])}
+
+
+def _downloaded() -> Path:
+    path = cached_assets_path("memtool", "locomo") / "locomo10.json"
+    if not path.exists():
+        log.info("Downloading LoCoMo (CC BY-NC 4.0) from %s.", URL)
+        try:
+            with urlopen(URL, timeout=60) as response:
+                save_bytes(path, response.read())
+        except (OSError, HTTPException) as error:
+            raise MemtoolError(f"Cannot download {URL}: {first_line(error)}\nGive a copy with --data.") from error
+    return path
+
+
+def _item(row: Row) -> Item:
+    """A session is a message. Retrieval chooses among turns, each with its date."""
+    if not isinstance(row.get("conversation"), dict) or not row.key(["qa"]):
+        raise row.error("a LoCoMo row has a 'conversation' and a 'qa'. For your own questions, use the task qa")
+    conversation, sessions, chunks = Row.of(row.get("conversation"), row.where), [], []
+    for number in sorted(
+        int(match[1]) for key in conversation.fields if (match := re.fullmatch(r"session_(\d+)", key))
+    ):
+        date = f"Date: {conversation.text(f'session_{number}_date_time')}"
+        turns = [_turn(turn) for turn in conversation.children(f"session_{number}")]
+        sessions += [Message("user", "\n".join([date, *turns]))] if turns else []
+        chunks += [f"{date}\n{turn}" for turn in turns]
+    if not sessions:
+        raise row.error("the conversation has no 'session_1' or later")
+    queries = (
+        Query(
+            entry.text("question"),
+            (entry.text("answer"),),
+            (CATEGORIES[entry.text("category")],),
+            instruction="Answer in a few words.",
+            max_new_tokens=50,
+        )
+        for entry in row.children("qa")
+        if entry.text("category") in CATEGORIES
+    )
+    return Item((tuple(sessions),), tuple(queries), row.text("sample_id"), chunks=tuple(chunks))
+
+
+def _turn(turn: Row) -> str:
+    picture = f" [shares {turn.text('blip_caption')}]" if turn.text("blip_caption") else ""
+    return f"{turn.text('speaker')}: {turn.text('text')}{picture}"
