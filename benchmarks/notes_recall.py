@@ -8,11 +8,12 @@ whole words, and no other answer of its note.
 """
 
 import json
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from memtool.evaluation.metrics import strict_recall
 
 
 def memtool(*arguments):
@@ -20,14 +21,9 @@ def memtool(*arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def holds(text, value):
-    return re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text, re.IGNORECASE) is not None
-
-
 def recalled(reply, item, note):
     rivals = [other["answer"] for other in note["questions"]]
-    rivals = [rival for rival in rivals if not holds(item["answer"], rival) and not holds(item["question"], rival)]
-    return holds(reply, item["answer"]) and not any(holds(reply, rival) for rival in rivals)
+    return int(strict_recall(reply, item["question"], [item["answer"]], rivals, note["context"]))
 
 
 def main(adapter, path):

@@ -8,12 +8,14 @@ from memtool.errors import MemtoolError
 if TYPE_CHECKING:
     from memtool.api import attach, load
     from memtool.conversation import Conversation
+    from memtool.evaluation.run import evaluate
     from memtool.memory import Memory
     from memtool.training.run import train
 
-__all__ = ["Conversation", "Memory", "MemtoolError", "attach", "load", "train"]
+__all__ = ["Conversation", "Memory", "MemtoolError", "attach", "evaluate", "load", "train"]
 
 _HOMES = {"attach": "api", "load": "api", "Conversation": "conversation", "Memory": "memory", "train": "training.run"}
+_HOMES["evaluate"] = "evaluation.run"
 
 
 def __getattr__(name: str) -> Any:
