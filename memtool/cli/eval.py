@@ -48,7 +48,7 @@ def evaluate(
 
     try:
         with terminal.progress() as progress:
-            options = {"backbone": backbone, "output": output, "card": card, "force": force} | settings
+            options: dict[str, Any] = {"backbone": backbone, "output": output, "card": card, "force": force, **settings}
             result = run.evaluate(task, adapter, progress=progress, **options)
     except KeyboardInterrupt:
         terminal.note(f"Stopped. The same command{', without --force,' * force} goes on from the answers so far.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from memtool.evaluation.items import seed_of
 from memtool.memory import Memory
 from memtool.reading import Finished, Reader
 
@@ -19,6 +20,7 @@ class Request:
     max_new_tokens: int
     memory: Memory | None = None
     context: Hashable = None  # names the context that the prompt starts with
+    repeat: int = 0  # tells further samples of one prompt apart
 
 
 def batched(work: Sequence[T], tokens: Callable[[T], int], batch_size: int) -> Iterator[list[T]]:
@@ -33,13 +35,18 @@ def batched(work: Sequence[T], tokens: Callable[[T], int], batch_size: int) -> I
 def complete(
     reader: Reader, requests: Sequence[Request], decoding: Any, batch_size: int, finished: Finished | None = None
 ) -> Iterator[list[tuple[Request, list[int], float]]]:
-    """Batch by batch: each request with its reply, and its share of the seconds."""
+    """Batch by batch: each request with its reply, and its share of the seconds.
+
+    Rows of a batch would share a random generator, so a sampled reply is made alone, with a seed from its prompt.
+    """
+    batch_size = 1 if decoding.temperature else batch_size
     for alike, shared in _buckets(requests, batch_size):
         free = shared if reader.holds_prefix_once else 0
         for budget in sorted({request.max_new_tokens for request in alike}):
-            options = replace(decoding, max_new_tokens=budget)
             rows = [request for request in alike if request.max_new_tokens == budget]
             for batch in batched(rows, lambda request: len(request.ids) - free, batch_size):  # noqa: B023
+                seed = seed_of(decoding.seed, batch[0].ids, batch[0].repeat) if decoding.temperature else decoding.seed
+                options = replace(decoding, max_new_tokens=budget, seed=seed)
                 start, memories = time.perf_counter(), [request.memory for request in batch]
                 replies = reader.complete([request.ids for request in batch], memories, options, finished, shared)
                 seconds = (time.perf_counter() - start) / len(batch)

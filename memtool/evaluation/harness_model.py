@@ -46,7 +46,7 @@ class MemtoolLM(TemplateLM):
         super().__init__()
         if not isinstance(adapter, Bench):
             sizes = {} if str(batch_size).startswith("auto") else {"batch_size": batch_size}
-            config = configure("lm-eval", {"conditions": condition, "window": window} | sizes)
+            config = configure("lm-eval", {"conditions": condition, "window": window, **sizes})
             loading = Loading.of(Loading.among(settings))
             decoding = {k: v for k, v in settings.items() if k not in (*Loading.names(), "max_batch_size", "tokenizer")}
             processes, stored = Processes(choose_device(loading).type == "cpu"), api.open_adapter(adapter)
@@ -151,7 +151,8 @@ class MemtoolLM(TemplateLM):
         stops = [stop for stop in keywords["until"] if stop]
         finished = (lambda ids: any(stop in self.chat.decode(ids) for stop in stops)) if stops else None
         asked = [
-            Request(key, ids[-room:] or [self.prefix_token_id], options.max_new_tokens) for key, ids in prompts.items()
+            Request(key, ids[-room:] or [self.prefix_token_id], options.max_new_tokens, repeat=int(key.split(".")[1]))
+            for key, ids in prompts.items()
         ]
         for batch in complete(self.reader, asked, options, self.bench.config.batch_size, finished):
             yield {

@@ -17,6 +17,10 @@ def digest(*contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def seed_of(*contents: Any) -> int:
+    return int(digest(*contents)[:12], 16)
+
+
 @dataclass(frozen=True)
 class Query:
     text: str

@@ -67,7 +67,7 @@ def evaluate(
     result = Result(
         task=task,
         data=work.data_name,
-        protocol=work.protocol + (" The instruction is the user's own." if config.instruction is not None else ""),
+        protocol=work.protocol + _departures(config, decoding),
         method=stored.method,
         adapter_hash=stored.hash,
         backbone=public_name(checkpoint.id),
@@ -116,6 +116,12 @@ def load_model(
         log.info("The window of %s tokens is past the backbone's own %s.", f"{window:,}", f"{own:,}")
         model.backbone.model.config.get_text_config().max_position_embeddings = window
     return model
+
+
+def _departures(config: EvalConfig, decoding: dict[str, Any]) -> str:
+    changes = [f"{name} {value}" for name, value in decoding.items()]
+    changes += ["another instruction"] * (config.instruction is not None)
+    return f" Changed in this run: {', '.join(changes)}." if changes else ""
 
 
 def _machine(backbone: Backbone, processes: Processes) -> str:

@@ -78,7 +78,7 @@ class Runner:
             if any(self._is_open(condition, pair[0], query) for condition in conditions)
         ]
         runs = groupby(bench.journal.processes.share(pending), key=lambda entry: entry[0])
-        jobs = [Job(*pair, [query for _, query in run]) for pair, run in runs]
+        jobs = [Job(item, wrong, [query for _, query in run]) for (item, wrong), run in runs]
         groups, done = list(self._groups(jobs)), 0
         total = sum(len(self._open(job, condition)) for job in jobs for condition in conditions)
         last_use = {item.digest: number for number, group in enumerate(groups) for job in group for item in job[:2]}

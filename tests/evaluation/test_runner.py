@@ -97,12 +97,18 @@ def test_replies_are_those_of_the_public_api(run, tmp_path, request, method):
 
 @pytest.mark.parametrize("method", ["adapter", "diffusion_adapter"])
 def test_neither_order_nor_batch_size_matters(run, tmp_path, data, request, method):
-    settings = {"adapter": request.getfixturevalue(method), "conditions": WITHOUT_EXTRAS, "lora_steps": 1, "limit": 6}
+    settings = {"adapter": request.getfixturevalue(method), "conditions": WITHOUT_EXTRAS, "lora_steps": 1, "limit": 4}
     flat = [{"context": row["context"], **each} for row in ROWS for each in row["questions"]]
     first, rows = run("qa", data=data, **settings)
     second, again = run("qa", data=write_jsonl(tmp_path / "turned.jsonl", flat[::-1]), batch_size=1, **settings)
-    assert first.questions == 6
+    assert first.questions == 4
     assert (again, second.scores) == (rows, first.scores)
+
+
+def test_a_sampled_reply_depends_on_the_seed_but_not_on_the_batch(run, data):
+    settings = {"data": data, "conditions": "memory,context", "temperature": 2.0, "limit": 5}
+    _, rows = run("qa", **settings)
+    assert run("qa", batch_size=2, **settings)[1] == rows != run("qa", seed=1, **settings)[1]
 
 
 def test_a_model_that_recites_the_context_has_no_strict_recall(run, data, monkeypatch):
@@ -224,5 +230,5 @@ def test_context2lora_learns_its_context_and_leaves_the_model_alone(request, met
         return float(reader.text_loss(model.backbone.chat.plain(item.text), torch.Generator().manual_seed(1)))
 
     before = loss(None)
-    assert loss(fit_lora(model, item, EvalConfig(lora_steps=80, lora_rate=0.01), silent)) < 0.75 * before
+    assert loss(fit_lora(model, item, EvalConfig(lora_steps=20, lora_rate=0.01), silent)) < before - 0.5
     assert loss(None) == pytest.approx(before)

@@ -9,7 +9,7 @@ from memtool.data.layouts import Chat, recognise
 from memtool.data.rows import read_rows
 from memtool.errors import MemtoolError
 from memtool.evaluation.config import EvalConfig
-from memtool.evaluation.items import Item, Query, digest, select
+from memtool.evaluation.items import Item, Query, digest, seed_of
 from memtool.evaluation.journal import Record
 from memtool.evaluation.prompts import fitted_prompts
 from memtool.evaluation.results import Score
@@ -34,7 +34,7 @@ class ExposureBias(Task):
             raise MemtoolError(
                 f"--{unused[0].replace('_', '-')} does nothing for exposure-bias, which has its own steps."
             )
-        items = select(self._read(), (), None, config.limit)
+        items = sorted(self._read(), key=lambda item: digest(item.digest, item.queries[0].digest))[: config.limit]
         self.examples = [(item, as_given(query, config, decoding)) for item in items for query in item.queries]
         if not self.examples:
             raise MemtoolError(f"{self.data_name} holds no prompt with a reply. Name chat data with --data.")
@@ -82,7 +82,7 @@ class ExposureBias(Task):
         head, _, last = query.text.rpartition("\n\n")
         context = with_context(item.context, (Message("user", head),)) if head else item.context
         (prompt,) = fitted_prompts(chat, context, [last], bench.window - len(reply))
-        seed = int(digest(self.config.seed, query.digest)[:12], 16)  # every condition meets the same masks
+        seed = seed_of(self.config.seed, query.digest)  # every condition meets the same masks
         measure = partial(bench.reader(condition).exposure_losses, prompt.ids, reply, self.config.denoising_steps, seed)
         losses, seconds = bench.timed(measure)
         return {"losses": losses, "seconds": seconds, "prompt_tokens": len(prompt.ids), "dropped": prompt.dropped}

@@ -18,6 +18,7 @@ from memtool.errors import MemtoolError, first_line, import_extra
 from memtool.evaluation.config import EvalConfig
 from memtool.evaluation.harness_scores import Report, predictions_of, scores_of
 from memtool.evaluation.items import digest
+from memtool.evaluation.results import Score
 from memtool.evaluation.runner import Bench
 from memtool.evaluation.scoring import cost_of
 from memtool.evaluation.tasks.base import Outcome, Task
@@ -55,7 +56,7 @@ class Harness(Task):
         self.digest = digest(self.lm_eval.__version__, self.data_name)  # each answer is filed under its own prompt
         for length in self.lengths:
             self.metadata(length)
-        known = self._manager({}).all_tasks
+        known = self._manager({}).all_tasks if config.tasks else ()
         if unknown := [name for name in config.tasks if name not in known]:
             among = f" in {self.folder}" if self.folder else ""
             raise MemtoolError(f"lm-eval has no task '{unknown[0]}'{among}. `lm-eval ls tasks` lists them.")
@@ -75,7 +76,7 @@ class Harness(Task):
     def _load(self, length: int | None, metadata: dict[str, Any]) -> tuple[Any, list[Any]]:
         """Tasks that make or shuffle their data do so from the global generators."""
         random.seed(self.config.seed)
-        np.random.seed(self.config.seed)
+        np.random.seed((1234 + self.config.seed) % 2**32)  # at seed 0, both are as in lm-eval
         with _explained(self.data_name):
             manager = self._manager(metadata | self.metadata(length))
             loaded = manager.load(list(self.names))
@@ -86,7 +87,7 @@ class Harness(Task):
         from memtool.evaluation.harness_model import MemtoolLM
 
         models = {name: MemtoolLM(bench, name) for name in self.config.conditions}
-        scores, predictions = [], []
+        scores, predictions = list[Score](), list[dict[str, Any]]()
         for length in self.lengths:
             with _saved_tokenizer(bench) as folder:
                 manager, tasks = self._first or self._load(length, {"tokenizer": folder})

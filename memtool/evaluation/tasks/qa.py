@@ -1,5 +1,6 @@
 """The user's own questions."""
 
+import logging
 from collections.abc import Iterator
 
 from memtool.data.episodes import Messages
@@ -9,6 +10,8 @@ from memtool.errors import MemtoolError
 from memtool.evaluation.items import Item, Query
 from memtool.evaluation.metrics import exact_match, strict_recall, token_f1
 from memtool.evaluation.tasks.base import QuestionTask
+
+log = logging.getLogger(__name__)
 
 
 class QA(QuestionTask):
@@ -22,6 +25,8 @@ class QA(QuestionTask):
                 "`memtool eval recall` needs no data."
             )
         passages, left_out = read_passages(self.sources)
+        for reason, count in left_out.items():
+            log.warning("Left out %s with %s.", f"{count:,}", reason)
         if left_out:  # the reasons name local paths, so the report has only their number
             self.notes.append(f"{left_out.total():,} rows or questions lacked a context, a question or an answer.")
         asked: dict[Messages, list[Question]] = {}
