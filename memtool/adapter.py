@@ -69,7 +69,13 @@ class Adapter:
         try:
             backbone, settings = manifest["backbone"], dict(manifest["settings"])
             adapter = cls(
-                manifest["method"], backbone["id"], backbone["revision"], settings, tensors, manifest["training"], location
+                manifest["method"],
+                backbone["id"],
+                backbone["revision"],
+                settings,
+                tensors,
+                manifest["training"],
+                location,
             )
             expected = manifest["weights_hash"]
         except (KeyError, TypeError, ValueError) as error:

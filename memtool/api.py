@@ -41,7 +41,7 @@ def open_adapter(name: Name) -> Adapter:
 
 def adapter_for(path: Path, named: Name | None) -> Adapter:
     """The adapter that is named, else the one that the memory file at `path` records, else ./adapter."""
-    if not path.exists():
+    if not path.expanduser().exists():
         return open_adapter(named or DEFAULT_ADAPTER)
     memory = Memory.open(path)
     places = [named] if named else [*memory.adapter_locations, DEFAULT_ADAPTER]

@@ -1,6 +1,5 @@
 """A chat with a memory: the history, what falls out of it, and the file that is kept up to date."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,6 @@ from memtool.errors import MemtoolError
 from memtool.memory import Memory, locked
 from memtool.model import MemoryModel, OnText
 
-log = logging.getLogger(__name__)
 _MAX_HISTORY_TOKENS = 16384  # bounds the cache where the backbone's window does not
 
 
@@ -37,13 +35,15 @@ class Conversation:
         self._file_version: tuple[int, ...] | None = None
         self.path = None if memory is None or isinstance(memory, Memory) else Path(memory).expanduser()
         self.memory = model.checked(memory) if isinstance(memory, Memory) else model.empty_memory()
-        if self.path and read_only:
+        if self.path and (read_only or self.path.exists()):
             self.memory = model.load_memory(self.path)
-        elif self.path:
-            with self._updating():
-                if not self.path.exists():
-                    self._keep(self.memory)
-                    log.info("Created a new memory, %s.", self.path)
+
+    def create_file(self) -> bool:
+        """Create the memory's file now, not at the first write. Returns whether it was missing."""
+        with self._updating():
+            if missing := self.path is not None and not self.path.exists():
+                self._keep(self.memory)
+        return missing
 
     @property
     def history(self) -> Messages:

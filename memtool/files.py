@@ -39,4 +39,6 @@ def check_version(found: Any, newest: int, what: str) -> None:
     if not isinstance(found, int) or found < 1:
         raise MemtoolError(f"{what} has no valid format version: it is damaged, or not memtool's.")
     if found > newest:
-        raise MemtoolError(f"{what} has format version {found}, and this memtool reads up to {newest}. Upgrade memtool.")
+        raise MemtoolError(
+            f"{what} has format version {found}, and this memtool reads up to {newest}. Upgrade memtool."
+        )

@@ -48,7 +48,7 @@ class Memory:
 
     def after(self, source: Source, tensors: Tensors) -> "Memory":
         """This memory after a write. Writes in a row under one name share an entry, so chat cannot grow the header."""
-        check_finite(tensors, "The new memory, which was dropped,")
+        check_finite(tensors, "The backbone overflowed, so try another --dtype. The new memory was dropped: it")
         sources = self.sources
         if sources and (sources[-1].name, sources[-1].digest) == (source.name, source.digest):
             sources, source = sources[:-1], replace(source, tokens=source.tokens + sources[-1].tokens)
@@ -108,7 +108,9 @@ def _read(path: Path) -> tuple[dict, Tensors]:
         content = torch.load(path, map_location="cpu", weights_only=True)
         return content["header"], content["tensors"]
     with safetensors.safe_open(path, "pt") as stored:
-        return json.loads(stored.metadata()["memtool"]), {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+        return json.loads(stored.metadata()["memtool"]), {
+            name: stored.get_tensor(name).clone() for name in stored.offset_keys()
+        }
 
 
 @contextmanager

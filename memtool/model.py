@@ -59,6 +59,11 @@ class Loss:
     figures: dict[str, Tensor] = field(default_factory=dict)  # logged beside it
 
 
+class Tuning(NamedTuple):
+    rate: float = 1.0  # a factor on the run's learning rate
+    epsilon: float = 1e-8  # Adam's
+
+
 class MemoryModel(ABC):
     stream_is_final: ClassVar[bool]  # whether text that was streamed is never revised
     denoises: ClassVar[bool] = False  # whether a reply is made by filling in masks
@@ -108,7 +113,12 @@ class MemoryModel(ABC):
         return self.generate_batch([prompt], memory, on_text=on_text, **decoding)[0]
 
     def generate_batch(
-        self, prompts: Sequence[MessagesLike], memory: Memories = None, *, on_text: OnText | None = None, **decoding: Any
+        self,
+        prompts: Sequence[MessagesLike],
+        memory: Memories = None,
+        *,
+        on_text: OnText | None = None,
+        **decoding: Any,
     ) -> list[str]:
         """A reply to each prompt, from one memory or one for each. `on_text` follows the first reply."""
         options = self.config.decoding.of(decoding)
@@ -264,8 +274,8 @@ class MemoryModel(ABC):
     def reader(self, reading: Reading) -> Reader:
         """The model as evaluation uses it."""
 
-    def relative_rates(self) -> dict[str, float]:
-        """Factors on the learning rate, for the tensors that need one."""
+    def tunings(self) -> dict[str, Tuning]:
+        """By name, for the tensors that the optimiser must treat in their own way."""
         return {}
 
     def calibrate(self, seed: int, progress: Progress) -> None:  # noqa: B027
@@ -311,5 +321,5 @@ def check_replaceable(folder: Path, force: bool) -> None:
         precious = not force and any(folder.glob("*adapter*.safetensors")) | any(folder.glob("*adapter*.pt"))
     if precious:
         raise MemtoolError(
-            f"{folder} holds a trained adapter, and its memories need it. Choose another -o, or replace it with --force."
+            f"{folder} holds a trained adapter, which its memories need. Choose another -o, or replace it: --force."
         )

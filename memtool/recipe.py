@@ -20,7 +20,10 @@ def shipped() -> list[str]:
 
 
 def find(name: str, beside: Path = Path()) -> Path:
-    for path in beside / Path(name).expanduser(), beside / f"{name}.yaml", FOLDER / f"{Path(name).name.removesuffix('.yaml')}.yaml":
+    candidates = [beside / Path(name).expanduser(), beside / f"{name}.yaml"]
+    if Path(name).parent in (Path(), Path("recipes")):
+        candidates.append(FOLDER / f"{Path(name).name.removesuffix('.yaml')}.yaml")
+    for path in candidates:
         if path.is_file():
             return path
     raise MemtoolError(f"There is no recipe {name}. Give a YAML file or one of: {', '.join(shipped())}.")

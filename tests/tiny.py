@@ -49,9 +49,15 @@ def build_backbone(folder, family="qwen3", **changes):
         del shape["num_key_value_heads"]
     if family == "gemma3":
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        shape = {"text_config": shape, "vision_config": vision | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4}
+        shape = {
+            "text_config": shape,
+            "vision_config": vision | {"image_size": 28, "patch_size": 14},
+            "mm_tokens_per_image": 4,
+        }
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape)).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape)).save_pretrained(
+        folder
+    )
     tokenizer(**({"chat_template": None} if family == "gpt2" else {})).save_pretrained(folder)
     return Path(folder)
 
@@ -79,7 +85,11 @@ def random_ids(*shape, seed=0):
 def write_rows(path, count=12):
     """Questions with contexts and answers of uneven lengths."""
     rows = [
-        {"context": f"Box {n} holds {'x' * (3 * n % 17)}{n}.", "question": f"In box {n}?", "answer": "y" * (1 + 5 * n % 7)}
+        {
+            "context": f"Box {n} holds {'x' * (3 * n % 17)}{n}.",
+            "question": f"In box {n}?",
+            "answer": "y" * (1 + 5 * n % 7),
+        }
         for n in range(count)
     ]
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -89,4 +99,6 @@ def write_rows(path, count=12):
 def assert_same(these, those, tolerance=0.0):
     assert these.keys() == those.keys()
     for name in these:
-        torch.testing.assert_close(these[name], those[name], atol=tolerance, rtol=tolerance, msg=lambda m, n=name: f"{n}: {m}")
+        torch.testing.assert_close(
+            these[name], those[name], atol=tolerance, rtol=tolerance, msg=lambda m, n=name: f"{n}: {m}"
+        )

@@ -51,7 +51,11 @@ class Backbone:
 
     @property
     def context_window(self) -> int:
-        return self.model.config.get_text_config().max_position_embeddings
+        config = self.model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # its frequencies switch past this length, which spoils a cache
+            return rope["original_max_position_embeddings"]
+        return config.max_position_embeddings
 
     @property
     def vocab_size(self) -> int:

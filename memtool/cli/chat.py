@@ -1,5 +1,6 @@
 """`memtool chat`"""
 
+import io
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -40,7 +41,7 @@ def chat(
     Loading.of(loading)
     if prompts and not all(prompt.strip() for prompt in prompts):
         raise MemtoolError("-p was given an empty prompt.")
-    if memory and (prompts or read_only) and not memory.exists():
+    if memory and (prompts or read_only) and not memory.expanduser().exists():
         raise MemtoolError(f"{memory} does not exist. `memtool write-memory FILE --memory {memory}` makes it.")
 
     from memtool import api
@@ -55,13 +56,18 @@ def chat(
         return
     if memory is None:
         terminal.note("No --memory was given, so this chat starts empty and is not saved. /save FILE keeps it.")
-    _talk(Conversation(model, memory, read_only=read_only, **decoding), as_json)
+    conversation = Conversation(model, memory, read_only=read_only, **decoding)
+    if conversation.create_file():
+        terminal.note(f"Created a new memory, {memory}.")
+    _talk(conversation, as_json)
 
 
 def _answer(model: "MemoryModel", prompts: list[str], path: Path | None, as_json: bool, decoding: dict) -> None:
     memory = model.load_memory(path) if path else None
     if len(prompts) == 1:
-        _reply(model, prompts[0], lambda on_text: model.generate(prompts[0], memory, on_text=on_text, **decoding), as_json)
+        _reply(
+            model, prompts[0], lambda on_text: model.generate(prompts[0], memory, on_text=on_text, **decoding), as_json
+        )
         return
     # Rows of a batch share a random generator, and an answer must not depend on the other prompts.
     size = 1 if decoding.get("temperature") else _PROMPTS_AT_ONCE
@@ -117,8 +123,10 @@ def _typed_lines() -> Iterator[str]:
 
 def _talk(conversation: "Conversation", as_json: bool) -> None:
     typing, failed = sys.stdin.isatty(), False
+    if isinstance(sys.stdin, io.TextIOWrapper) and not typing:
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # a bad line is named, and the rest go on
     for line in _typed_lines() if typing else sys.stdin:
-        text = line.removeprefix("\ufeff").strip()
+        text = line.strip()
         try:
             if slash.is_command(text):
                 if not slash.run(conversation, text):

@@ -17,7 +17,9 @@ _SHADES, _PICTURE_WIDTH = " ░▒▓█", 48
 
 
 def inspect(
-    name: Annotated[str, typer.Argument(metavar="ADAPTER|MEMORY|RECIPE", help="A folder, Hub id, file or recipe name.")],
+    name: Annotated[
+        str, typer.Argument(metavar="ADAPTER|MEMORY|RECIPE", help="A folder, Hub id, file or recipe name.")
+    ],
     adapter: AdapterOption = None,
 ) -> None:
     """Show an adapter, a memory or a recipe. No backbone is loaded."""

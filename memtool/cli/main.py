@@ -47,7 +47,9 @@ def main(arguments: list[str] | None = None) -> None:
     except (MemtoolError, OSError) as error:
         sys.exit(f"Error: {terminal.safe(str(error))}")
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in ("out of memory", "can't allocate")):
+        if isinstance(error, RuntimeError) and not any(
+            sign in str(error) for sign in ("out of memory", "can't allocate")
+        ):
             raise
         ways = "--load-in-4bit or a smaller backbone; in training, --micro-batch-size 1 and --gradient-checkpointing"
         sys.exit(f"Error: out of memory ({first_line(error).partition('. ')[0]}).\nTry {ways}.")

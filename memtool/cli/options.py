@@ -53,7 +53,9 @@ def with_settings(
 
     def decorate(command: Callable) -> Callable:
         own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
-        added = {spec.name: _parameter(spec, spec.name not in varying) for group in groups[::-1] for spec in fields(group)}
+        added = {
+            spec.name: _parameter(spec, spec.name not in varying) for group in groups[::-1] for spec in fields(group)
+        }
         ordered = {name: added[name] for group in groups for name in group.names() if name not in without}
 
         def run(**values: Any) -> None:

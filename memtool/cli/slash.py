@@ -1,5 +1,6 @@
 """The commands inside a chat."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +28,7 @@ def is_command(text: str) -> bool:
 def run(conversation: "Conversation", text: str) -> bool:
     """Returns whether the chat goes on."""
     name, argument = _COMMAND.findall(text)[0]
-    path = Path(argument.strip("'\"")).expanduser()
+    path = Path(os.path.expanduser(argument.strip("'\"")))  # noqa: PTH111, as pathlib's raises on ~50
     if name in ("write", "remember") and not argument:
         raise MemtoolError(f"/{name} needs something to write.")
     match name:
@@ -56,7 +57,9 @@ def _save(conversation: "Conversation", path: Path | None) -> None:
     if path is None:
         raise MemtoolError("This chat has no memory file. Name one: /save FILE")
     if conversation.path and path.resolve() == conversation.path.resolve():
-        terminal.note(f"{path} is unchanged: this chat is read-only." if conversation.read_only else f"{path} is saved.")
+        terminal.note(
+            f"{path} is unchanged: this chat is read-only." if conversation.read_only else f"{path} is saved."
+        )
         return
     if path.exists():
         raise MemtoolError(f"{path} exists, and /save replaces nothing. Choose another name.")

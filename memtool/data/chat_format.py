@@ -34,6 +34,13 @@ class Transcript:
     is_content: list[bool]  # false for the template's own tokens
 
 
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """The same messages for a template that knows only a user and an assistant, taking turns in that order."""
+    runs = groupby(messages, key=lambda message: "assistant" if message.role == "assistant" else "user")
+    turns = [Message(role, "\n\n".join(message.content for message in run)) for role, run in runs]
+    return [Message("user", "")] * (turns[0].role != "user") + turns
+
+
 class ChatFormat:
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
@@ -44,14 +51,16 @@ class ChatFormat:
         self._control = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
         text, spans = self._render([*exchange("a", "b"), Message("user", "c")], reply_next=True)
-        after_user, after_reply = text[spans[0][1] : spans[1][0]], text[spans[1][1] : spans[2][0]]
-        user_footer, reply_footer = (self._footer(between) for between in (after_user, after_reply))
-        self._user_header, self._reply_header = after_reply[len(reply_footer) :], text[spans[2][1] :]
-        end = self._control.search(reply_footer)
-        self.end_id: int = tokenizer.convert_tokens_to_ids(end[0] if end else tokenizer.eos_token)
-        self.reply_footer: list[int] = [self.end_id, *self.plain(reply_footer[end.end() :] if end else reply_footer)]
-        closing = self._control.search(user_footer)
-        self._footers = [self.reply_footer] + ([self._encode(user_footer[closing.start() :], [])[0]] if closing else [])
+        after_reply, self._reply_header = text[spans[1][1] : spans[2][0]], text[spans[2][1] :]
+        reply_footer = self._footer(after_reply)
+        self._user_header = after_reply[len(reply_footer) :]
+        self.reply_footer: list[int] = self._closing(reply_footer) or [
+            tokenizer.eos_token_id,
+            *self.plain(reply_footer),
+        ]
+        self.end_id: int = self.reply_footer[0]
+        self._footers = [ids for ids in (self.reply_footer, self._closing(self._footer(self._reply_header))) if ids]
+        self.bos_id: int | None = tokenizer.bos_token_id if text.startswith(tokenizer.bos_token or "\0") else None
         self.closing_ids: frozenset[int] = frozenset(footer[0] for footer in self._footers)
         self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
         self.pad_id: int = self.end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -96,7 +105,9 @@ class ChatFormat:
         numbers, bounds = list(spans), list(spans.values())
         ends = [stop + len(self._footer(text[stop:following])) for (_, stop), (following, _) in pairwise(bounds)]
         owners = [bisect_right(ends, start) for start, _ in offsets]
-        inside = [stop > bounds[i][0] and start < bounds[i][1] for i, (start, stop) in zip(owners, offsets, strict=True)]
+        inside = [
+            stop > bounds[i][0] and start < bounds[i][1] for i, (start, stop) in zip(owners, offsets, strict=True)
+        ]
         return Transcript(ids, [numbers[i] for i in owners], inside)
 
     def message_ends(self, ids: Sequence[int]) -> list[bool]:
@@ -112,34 +123,35 @@ class ChatFormat:
         closing = self._control.search(between)
         return between[: len(between) - len(between[closing.end() if closing else 0 :].lstrip())]
 
+    def _closing(self, footer: str) -> list[int]:
+        """A footer's ids from its control token on. In one piece, since that token may swallow the space behind it."""
+        closing = self._control.search(footer)
+        return self._encode(footer[closing.start() :], [])[0] if closing else []
+
     def _render(self, messages: Sequence[Message], reply_next: bool) -> tuple[str, dict[int, Span]]:
         """The rendered text, and where in it each message's content lies."""
-        cores = [message.content.strip() for message in messages]
-        # The white space around a placeholder is the message's own, since some templates trim it.
+        # Some templates trim white space, so a prompt shows them its own. A transcript keeps what it starts with.
+        cores = [content.strip() if reply_next else content.rstrip() for _, content in messages]
         stand_ins = [
             Message(role, content.replace(core, f"\ue000{number}\ue001", 1))
             for number, ((role, content), core) in enumerate(zip(messages, cores, strict=True))
         ]
         try:
-            pieces = _PLACEHOLDER.split(self._apply(stand_ins, reply_next))
-        except MemtoolError:  # some templates insist that roles alternate
-            runs = groupby(stand_ins, key=lambda message: message.role)
-            joined = [Message(role, "\n\n".join(message.content for message in run)) for role, run in runs]
-            pieces = _PLACEHOLDER.split(self._apply(joined, reply_next))
+            pieces = self._apply(stand_ins, reply_next, len(messages))
+        except MemtoolError:
+            pieces = self._apply(_alternating(stand_ins), reply_next, len(messages))
         spans, position = {}, 0
         for index, piece in enumerate(pieces):
             if index % 2:
                 pieces[index] = cores[int(piece)]
                 spans[int(piece)] = (position, position + len(pieces[index]))
             position += len(pieces[index])
-        if len(spans) < len(messages):
-            role = next(message.role for number, message in enumerate(messages) if number not in spans)
-            raise MemtoolError(f"This backbone's chat template drops a message with the role '{role}'.")
         return "".join(pieces), spans
 
-    def _apply(self, messages: Sequence[Message], reply_next: bool) -> str:
+    def _apply(self, messages: Sequence[Message], reply_next: bool, placeholders: int) -> list[str]:
+        """The template's own text and the placeholders' numbers, by turns."""
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 [message._asdict() for message in messages],
                 chat_template=self._template,
                 tokenize=False,
@@ -148,6 +160,10 @@ class ChatFormat:
             )
         except TemplateError as error:
             raise MemtoolError(f"This backbone's chat template refuses these messages: {error}") from error
+        pieces = _PLACEHOLDER.split(text)
+        if len(set(pieces[1::2])) < placeholders:
+            raise MemtoolError("This backbone's chat template drops one of these messages.")
+        return pieces
 
     def _encode(self, text: str, contents: Iterable[Span]) -> tuple[list[int], list[Span]]:
         """Ids and their character offsets. A control token inside `contents` is cut in two, which leaves mere text."""
@@ -157,7 +173,9 @@ class ChatFormat:
         ids: list[int] = []
         offsets: list[Span] = []
         for start, stop in pairwise([0, *sorted(cuts), len(text)]):
-            piece = self.tokenizer(text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            piece = self.tokenizer(
+                text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
             ids += piece["input_ids"]
             offsets += [(start + first, start + last) for first, last in piece["offset_mapping"]]
         return ids, offsets

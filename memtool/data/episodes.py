@@ -33,6 +33,8 @@ def exchange(prompt: str, reply: str) -> Messages:
 
 def with_context(context: Messages, dialogue: Messages) -> Messages:
     """One conversation. A text and the question about it become one message, as a person would send them."""
+    if context and dialogue and dialogue[0].role == "system":
+        return (dialogue[0], *with_context(context, dialogue[1:]))
     if context and dialogue and context[-1].role == dialogue[0].role == "user":
         return (*context[:-1], Message("user", f"{context[-1].content}\n\n{dialogue[0].content}"), *dialogue[1:])
     return (*context, *dialogue)

@@ -11,7 +11,7 @@ from memtool.deltamem.network import Network, padded
 from memtool.deltamem.steering import Pass
 from memtool.deltamem.windows import for_recall
 from memtool.progress import Progress
-from memtool.tensors import Tensors, seeded
+from memtool.tensors import Tensors, check_finite, seeded
 
 _LENGTH = 64
 _SKIPPED = 2  # a text's first positions are attention sinks, unlike any other
@@ -40,6 +40,7 @@ def calibrate(network: Network, empty: Tensors, seed: int, progress: Progress) -
     prior = torch.zeros(network.vocab, device=device)
     for step in range(length):
         likely = network.decoder.logits(read(ids, 0 if step else ids.shape[1], cache)).softmax(-1)
+        check_finite({"logits": likely}, "The backbone overflowed, so try another --dtype. Its output")
         prior += likely.mean(0) / length
         likely[:, list(chat.stop_ids)] = 0
         ids = torch.multinomial(likely + 1e-20, 1, generator=generator)

@@ -49,7 +49,9 @@ class DeltaMemConfig(MethodConfig):
     released_marker = "delta_mem_config.json"
 
     recall_head: bool = option(True, "Add the wide state that holds facts. Without it, every default is the paper's.")
-    writes: Literal["tsw", "ssw", "msw"] = option("tsw", "Write per token, per message, or per token to several states.")
+    writes: Literal["tsw", "ssw", "msw"] = option(
+        "tsw", "Write per token, per message, or per token to several states."
+    )
     state_heads: int = option(0, "States in a layer. Default: 4 for msw, else 1.", low=0, high=64)
     rank: int | None = option(None, "A state is rank × rank. Default: 16; the paper's is 8.", low=1, high=128)
     alpha: float = option(16.0, "Corrections are scaled by alpha / rank.", low=0)
@@ -57,7 +59,8 @@ class DeltaMemConfig(MethodConfig):
         None, "The projections to correct. Default: q,k,v,o; the paper's are q,o."
     )
     layers: str | None = option(
-        None, "all, front, middle, back (thirds), upper (half), or a list such as 0,4-7. Default: upper; the paper: all."
+        None,
+        "all, front, middle, back (thirds), upper (half), or a list such as 0,4-7. Default: upper; the paper: all.",
     )
     gate_bias: float | None = option(None, "Where the write gate's bias starts. Default: -4; the paper's is -1.5.")
     gate_penalty: float | None = option(None, "Weight of (mean β − 0.05)². Default: 0; the paper's is 0.01.", low=0)

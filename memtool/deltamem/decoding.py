@@ -79,7 +79,9 @@ def beam_search(stream: Stream, logits: Tensor, budgets: Sequence[int], options:
                 ids = beams[place][2]
                 if token in stops or len(ids) + 1 == budgets[row]:
                     if rank < width:
-                        finished[row].append(Hypothesis(total / (len(ids) + 1), ids if token in stops else [*ids, token]))
+                        finished[row].append(
+                            Hypothesis(total / (len(ids) + 1), ids if token in stops else [*ids, token])
+                        )
                 elif len(going) < width:
                     going.append((place, (row, total, [*ids, token])))
             kept += going if len(finished[row]) < width else []

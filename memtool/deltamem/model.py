@@ -28,7 +28,7 @@ from memtool.deltamem.statements import statements
 from memtool.deltamem.stream import Stream
 from memtool.errors import MemtoolError
 from memtool.memory import Memory, Source
-from memtool.model import Loss, Memories, MemoryModel, OnText, Turn, Written
+from memtool.model import Loss, Memories, MemoryModel, OnText, Tuning, Turn, Written
 from memtool.progress import Progress
 from memtool.reading import Reading
 from memtool.settings import Loading
@@ -78,7 +78,9 @@ class DeltaMem(MemoryModel):
             "State (OSAM)": f"{config.state_heads} × {config.rank} × {config.rank} a layer, {config.writes.upper()}",
         }
         if network.recall:
-            lines["Recall head"] = f"keys {network.recall.width} wide, from layers {', '.join(map(str, network.tapped))}"
+            lines["Recall head"] = (
+                f"keys {network.recall.width} wide, from layers {', '.join(map(str, network.tapped))}"
+            )
         return lines
 
     @classmethod
@@ -95,16 +97,21 @@ class DeltaMem(MemoryModel):
 
     # Writing
 
-    def _windows(self, content: Messages | Tensor) -> Iterator[windows.Window]:
+    def _tokens(self, messages: Messages) -> windows.Window:
+        turns = windows.as_turns(messages)
+        return windows.message_tokens(
+            self.backbone.chat, [*map(windows.for_recall, turns)] if self.network.recall else turns
+        )
+
+    def _windows(self, content: windows.Window | Tensor) -> list[windows.Window]:
         chat, limit = self.backbone.chat, min(self.config.write_window, self.backbone.context_window)
         if isinstance(content, Tensor):
-            return windows.token_windows(chat, content[0].tolist(), limit)
-        turns = windows.as_turns(content)
-        return windows.message_windows(chat, [*map(windows.for_recall, turns)] if self.network.recall else turns, limit)
+            return list(windows.token_windows(chat, content[0].tolist(), limit))
+        return list(windows.cut(content, limit, chat.bos_id))
 
     @torch.no_grad()
     def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
-        cut = list(self._windows(content))
+        cut = self._windows(content if isinstance(content, Tensor) else self._tokens(content))
         total = sum(map(len, cut))
 
         def steps() -> Iterator[list[windows.Window]]:
@@ -160,7 +167,7 @@ class DeltaMem(MemoryModel):
         on_text: OnText | None = None,
         **decoding: Any,
     ) -> Turn:
-        """The carry is the stream itself. Turns are appended to it and never rendered again, so none is written twice."""
+        """The carry is the stream. Turns are appended to it and never rendered again, so none is written twice."""
         options, chat, given = DeltaMemDecoding.of(decoding), self.backbone.chat, self.checked(memory)
         in_paper, said = options.regime == "paper", history[-1].content
         if in_paper and options.beams > 1:
@@ -188,8 +195,8 @@ class DeltaMem(MemoryModel):
 
     # Training
 
-    def relative_rates(self) -> dict[str, float]:
-        return self.network.rates
+    def tunings(self) -> dict[str, Tuning]:
+        return self.network.tunings
 
     def calibrate(self, seed: int, progress: Progress) -> None:
         if self.network.recall:
@@ -214,18 +221,21 @@ class DeltaMem(MemoryModel):
         context = tuple(message for message in episode.context if message.content.strip())
         if not context:
             return "nothing to write"
-        kept, room, clipped = list[windows.Window](), self.config.max_context_tokens, False
-        for window in reversed(list(self._windows(context))):
-            clipped |= len(window) > room
-            kept += [window[-room:]] if room > 0 else []
-            room -= len(window)
+        whole, room = self._tokens(context), self.config.max_context_tokens
+        clipped = len(whole) > room
+        if clipped and self.backbone.chat.bos_id is not None:
+            room = max(room - 1, 1)  # the first window gets it back
         limit, dialogues = min(self.config.max_dialogue_tokens, self.backbone.context_window), []
         for messages in episode.dialogues:
             ids, labels = self.backbone.chat.dialogue(messages, episode.cut_short)
             clipped |= len(ids) > limit
             if any(label != IGNORE for label in labels[:limit]):
                 dialogues.append(Dialogue(ids[:limit][:-1], labels[1:limit]))
-        return Example(kept[::-1], dialogues, clipped) if dialogues else f"no answer within {limit} tokens"
+        return (
+            Example(self._windows(whole[-room:]), dialogues, clipped)
+            if dialogues
+            else f"no answer within {limit} tokens"
+        )
 
     def loss(self, examples: Sequence[Example], seeds: Sequence[int], checkpointing: bool) -> Loss:
         memories, mean_gate, _ = objective.write_contexts(self.network, examples, self._empty_tensors(), checkpointing)

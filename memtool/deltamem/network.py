@@ -15,6 +15,7 @@ from memtool.deltamem.recall.head import PROFILE_WIDTH, RATES, RecallHead
 from memtool.deltamem.recall.state import Probes, Writer, state_shapes
 from memtool.deltamem.steering import Pass
 from memtool.deltamem.windows import Window, sentence_numbers
+from memtool.model import Tuning
 from memtool.tensors import Tensors
 
 STATES = "states"  # [adapted layers, heads, r, r]: the paper's part of a memory
@@ -38,7 +39,7 @@ class Network(nn.Module):
         super().__init__()
         self.decoder, self.chat, self.config, self.device = Decoder(model), chat, config, model.device
         depth = len(self.decoder.blocks)
-        self.rates: dict[str, float] = {}  # learning rates by tensor, relative to the run's
+        self.tunings: dict[str, Tuning] = {}
         layers = {number: self._new_layer(number) for number in config.layer_numbers(depth)}
         self.layers = nn.ModuleDict({str(number): layer for number, layer in layers.items()})
         self.tapped = config.tapped_layers(depth)
@@ -48,7 +49,10 @@ class Network(nn.Module):
             self.recall = RecallHead(
                 self.decoder.width, len(self.tapped), config.recall_width, self.vocab, chat.closing_ids, template_ids
             )
-            self.rates |= {f"recall.{name}": RATES[name.split(".")[0]] for name, _ in self.recall.named_parameters()}
+            for name, _ in self.recall.named_parameters():
+                # A softmax ignores shifts, so some gradients here are mere rounding, which Adam must not inflate.
+                rate = RATES[name.split(".")[0]]
+                self.tunings[f"recall.{name}"] = Tuning(rate, epsilon=2.5e-5 * rate)
         self.to(self.device)
         steering.install(self.decoder, layers, self.tapped)
 
@@ -69,9 +73,11 @@ class Network(nn.Module):
             return layer
         layer.start_silent(config.gate_bias)
         # Steps in proportion to the backbone's own width and scale, so that one learning rate suits any backbone.
-        self.rates[f"layers.{number}.qkvb"] = 100 / self.decoder.width
+        self.tunings[f"layers.{number}.qkvb"] = Tuning(100 / self.decoder.width)
         for letter, weight in weights.items():
-            self.rates[f"layers.{number}.delta.{letter}"] = 0.6 * weight[:64].float().norm(dim=1).mean().item()
+            self.tunings[f"layers.{number}.delta.{letter}"] = Tuning(
+                0.6 * weight[:64].float().norm(dim=1).mean().item()
+            )
         return layer
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -112,7 +118,9 @@ class Network(nn.Module):
         for step in steps:
             rows = [window or Window([0], [False], [False]) for window in step]
             ids, ends = padded([row.ids for row in rows], self.device), padded([row.ends for row in rows], self.device)
-            real = padded([[window is not None] * len(row) for window, row in zip(step, rows, strict=True)], self.device)
+            real = padded(
+                [[window is not None] * len(row) for window, row in zip(step, rows, strict=True)], self.device
+            )
             steer = self.config.steer_writes  # unsteered, no gradient goes through the backbone
             run = Pass(states, real, ends if per_message else None, open_messages, steer, None, checkpointing and steer)
             self.hidden(run, ids)  # under causal attention, padding on the right needs no mask

@@ -4,10 +4,9 @@ Dialogues about one context share a row, behind one copy of their common opening
 On a short question, the system turn would otherwise cost more than the rest.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 import torch
 from torch import Tensor
@@ -52,7 +51,8 @@ class _Row:
 
 
 def _pack(number: int, dialogues: Sequence[Dialogue], row_tokens: int) -> list[_Row]:
-    opening = list(os.path.commonprefix([dialogue.ids for dialogue in dialogues]))  # type: ignore[type-var]
+    columns = zip(*(dialogue.ids for dialogue in dialogues), strict=False)
+    opening = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
     shared, rows = len(opening), list[_Row]()
     for owner, dialogue in enumerate(dialogues, 1):
         rest = dialogue.ids[shared:]
@@ -70,7 +70,9 @@ def write_contexts(network: Network, examples: Sequence[Example], empty: Tensors
     return network.write(zip_longest(*(each.windows for each in examples)), [empty] * len(examples), checkpointing)
 
 
-def answer_loss(network: Network, examples: Sequence[Example], memories: Sequence[Tensors], checkpointing: bool) -> Tensor:
+def answer_loss(
+    network: Network, examples: Sequence[Example], memories: Sequence[Tensors], checkpointing: bool
+) -> Tensor:
     """Cross-entropy summed over the labels of all dialogues. Logits are taken at labels only."""
     device, sliding = network.device, network.decoder.sliding_window
     longest = max(len(dialogue.ids) for example in examples for dialogue in example.dialogues)
@@ -87,7 +89,9 @@ def answer_loss(network: Network, examples: Sequence[Example], memories: Sequenc
     run = Pass(network.states(by_row), resting=network.resting(by_row), checkpointing=checkpointing)
     hidden = network.hidden(run, ids, **inputs).flatten(0, 1)
 
-    paths = [(row.example, d, [n * ids.shape[1] + c for c in path]) for n, row in enumerate(rows) for d, path in row.paths]
+    paths = [
+        (row.example, d, [n * ids.shape[1] + c for c in path]) for n, row in enumerate(rows) for d, path in row.paths
+    ]
     columns = padded([path for _, _, path in paths], device)
     targets = padded([dialogue.targets for _, dialogue, _ in paths], device, value=IGNORE)
     labelled = targets != IGNORE

@@ -105,4 +105,6 @@ class Stream:
         self.recent = tuple(tensor[index] for tensor in self.recent)
         self.readouts = [self.readouts[row] for row in rows]
         if self.open_messages:
-            self.open_messages = [each and OpenMessage(each.total[index], each.count[index]) for each in self.open_messages]
+            self.open_messages = [
+                each and OpenMessage(each.total[index], each.count[index]) for each in self.open_messages
+            ]

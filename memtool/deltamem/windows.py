@@ -13,7 +13,7 @@ MESSAGE_CHARS = 800  # about the 190 tokens of a turn in the paper's training
 _MESSAGES_AT_ONCE = 256
 _WRAPPED_LINE = re.compile(r"(?<=[^\n]{59}[^\n.!?:|])\n(?=[^\W\d]|\d++[^.)])")
 _LINE_START = re.compile(r"^(?=\S)", re.MULTILINE)
-_TITLES = frozenset({"Dr", "Mr", "Mrs", "Ms", "Prof", "St"})
+TITLES = ("Dr", "Mr", "Mrs", "Ms", "Prof", "St")
 _WHITE_SPACE = str.maketrans("Ġ▁Ċ", "  \n")  # as vocabularies spell it
 
 
@@ -35,7 +35,11 @@ def as_turns(messages: Sequence[Message]) -> list[Message]:
     if len(messages) > 1:
         return list(messages)
     role, text = messages[0]
-    return [Message(role, piece) for piece in split_text(text, MESSAGE_CHARS)] if len(text) > MESSAGE_CHARS else [*messages]
+    return (
+        [Message(role, piece) for piece in split_text(text, MESSAGE_CHARS)]
+        if len(text) > MESSAGE_CHARS
+        else [*messages]
+    )
 
 
 def for_recall(message: Message) -> Message:
@@ -44,26 +48,34 @@ def for_recall(message: Message) -> Message:
     return Message(message.role, _LINE_START.sub(" ", text))
 
 
-def message_windows(chat: ChatFormat, messages: Sequence[Message], limit: int) -> Iterator[Window]:
-    for start in range(0, len(messages), _MESSAGES_AT_ONCE):
+def message_tokens(chat: ChatFormat, messages: Sequence[Message]) -> Window:
+    whole = Window([], [], [])
+    for start in range(0, len(messages), _MESSAGES_AT_ONCE):  # a tokenizer needs far more memory than its ids do
         part = messages[start : start + _MESSAGES_AT_ONCE]
         text = chat.transcript(part)
-        ends = [this != following for this, following in pairwise([*text.message, -1])]
-        said = [inside and part[n].role != "assistant" for inside, n in zip(text.is_content, text.message, strict=True)]
-        yield from _cut(Window(text.ids, ends, said), limit)
+        roles = (part[number].role for number in text.message)
+        whole.ids.extend(text.ids)
+        whole.ends.extend(this != following for this, following in pairwise([*text.message, -1]))
+        whole.said.extend(inside and role != "assistant" for inside, role in zip(text.is_content, roles, strict=True))
+    return whole
 
 
 def token_windows(chat: ChatFormat, ids: list[int], limit: int) -> Iterator[Window]:
-    return _cut(Window(ids, [*chat.message_ends(ids)[:-1], True], [True] * len(ids)), limit)
+    return cut(Window(ids, [*chat.message_ends(ids)[:-1], True], [True] * len(ids)), limit, bos=None)
 
 
-def _cut(whole: Window, limit: int) -> Iterator[Window]:
-    """At the end of a message, unless that would leave a window less than half full."""
+def cut(whole: Window, limit: int, bos: int | None) -> Iterator[Window]:
+    """At the end of a message, unless that would leave a window less than half full.
+
+    Each window opens with `bos`, if given: a model that was trained with it reads badly without.
+    """
     start = 0
     while start < len(whole):
-        longest = min(start + limit, len(whole))
+        opening = [] if bos is None or whole.ids[start] == bos else [bos]
+        longest = min(start + limit - len(opening), len(whole))
         stop = next((stop for stop in range(longest, start + limit // 2, -1) if whole.ends[stop - 1]), longest)
-        yield whole[start:stop]
+        part, flags = whole[start:stop], [False] * len(opening)
+        yield Window(opening + part.ids, flags + part.ends, flags + part.said)
         start = stop
 
 
@@ -74,7 +86,7 @@ def sentence_numbers(chat: ChatFormat, ids: list[int]) -> list[int]:
     starts = [
         ("\n" in piece and "\n" not in before)
         or piece.endswith(("。", "！", "？"))
-        or (piece.endswith((".", "!", "?", ";")) and after.startswith(" ") and before.strip() not in _TITLES)
+        or (piece.endswith((".", "!", "?", ";")) and after.startswith(" ") and before.strip() not in TITLES)
         for before, piece, after in zip(pieces, pieces[1:], pieces[2:], strict=False)
     ]
     return list(accumulate(starts, initial=0))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from memtool.adapter import MANIFEST
 from memtool.errors import MemtoolError
 from memtool.files import replacing
 from memtool.model import MemoryModel
@@ -19,7 +20,8 @@ def step_of(checkpoint: Path) -> int:
 
 def _all(folder: Path) -> list[Path]:
     found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
-    return sorted((path for path in found if (path / _OPTIMISER).exists()), key=step_of)
+    # Other trainers use these names too, and their checkpoints are not ours to remove.
+    return sorted((path for path in found if (path / MANIFEST).exists() and (path / _OPTIMISER).exists()), key=step_of)
 
 
 def latest(folder: Path) -> Path | None:
@@ -33,7 +35,8 @@ def save(folder: Path, model: MemoryModel, optimiser: torch.optim.Optimizer, rec
     model.snapshot(record).save(partial, model.companion_files())
     with replacing(partial / _OPTIMISER) as file:
         torch.save(optimiser.state_dict(), file)
-    shutil.rmtree(final, ignore_errors=True)
+    if (final / MANIFEST).exists():
+        shutil.rmtree(final)
     partial.rename(final)
     remove(folder, keep=final)
 

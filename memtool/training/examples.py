@@ -1,4 +1,4 @@
-"""From episodes to the examples of each step. The order depends on the seed and the step alone, so a resume is exact."""
+"""From episodes to the examples of each step. The order depends on seed and step alone, so a resume is exact."""
 
 import hashlib
 import logging
@@ -44,12 +44,17 @@ def digest(episodes: Sequence[Episode]) -> str:
     return content.hexdigest()
 
 
-def prepare(model: MemoryModel, episodes: Sequence[Episode], left_out: Counter[str], config: TrainConfig, progress: Progress) -> Examples:
+def prepare(
+    model: MemoryModel, episodes: Sequence[Episode], left_out: Counter[str], config: TrainConfig, progress: Progress
+) -> Examples:
     """Encode the episodes, report the unusable ones, and hold out whole contexts for validation."""
     usable: list[tuple[object, Example]] = []
     left_out = left_out.copy()
     for done, episode in enumerate(episodes, 1):
-        example = model.encode(episode)
+        try:
+            example = model.encode(episode)
+        except MemtoolError as error:
+            example = f'the problem "{error}"'
         if isinstance(example, str):
             left_out[example] += 1
         else:

@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from memtool import api
-from memtool.adapter import Adapter
+from memtool.adapter import MANIFEST, Adapter, read_json
 from memtool.backbones.loading import Checkpoint, choose_device, choose_dtype, free_memory, locate
 from memtool.data.episodes import Episode
 from memtool.data.reader import read_episodes
@@ -33,6 +35,7 @@ class Plan:
     episodes: list[Episode]  # none if the built-in ones are to be used
     left_out: Counter[str]
     data_digest: str
+    replaces: str | None  # the hash of the adapter that is in the output folder now
 
 
 def _check_unchanged(asked: Mapping[str, Any], now: Mapping[str, Any], before: Mapping[str, Any], why: str) -> None:
@@ -45,12 +48,16 @@ def make_plan(asked: dict[str, Any], adapter: api.Name | None, output: Path, res
     """`asked` holds what flags and recipe say."""
     kind, unfinished = config_class(asked["method"]), checkpoints.latest(output)
     if resume and unfinished is None:
-        raise MemtoolError(f"{output} holds no unfinished run. To train an adapter further, use --adapter and a new -o.")
+        raise MemtoolError(
+            f"{output} holds no unfinished run. To train an adapter further, use --adapter and a new -o."
+        )
+    present = read_json(output / MANIFEST) if (output / MANIFEST).is_file() else {}
     if not resume:
         check_replaceable(output, force)
         if unfinished and checkpoints.step_of(unfinished) and not force:
             raise MemtoolError(f"{output} holds an unfinished run. Go on with --resume, or start again with --force.")
-    origin = unfinished if resume else adapter
+    attached = present.get("method") == kind.method and present.get("training") is None and not asked.get("backbone")
+    origin = unfinished if resume else adapter or (output if attached else None)
     start = api.open_adapter(origin) if origin else None
     if start and start.method != kind.method:
         raise MemtoolError(f"{origin} is a {start.method} adapter, not {kind.method}.")
@@ -62,8 +69,11 @@ def make_plan(asked: dict[str, Any], adapter: api.Name | None, output: Path, res
     loading = Loading.of(record.get("loading", {}) | Loading.among(asked))
     loading = replace(loading, dtype=str(choose_dtype(loading)).removeprefix("torch."))  # type: ignore[arg-type]
     defaults = record.get("settings") or config.training_defaults(choose_device(loading).type == "cuda")
-    training = TrainConfig.of(defaults | ({"steps": None} if "epochs" in asked and not resume else {}) | TrainConfig.among(asked))
+    training = TrainConfig.of(
+        defaults | ({"steps": None} if "epochs" in asked and not resume else {}) | TrainConfig.among(asked)
+    )
     if resume:
+        check_replaceable(output, force or present.get("weights_hash") == record["replaces"])
         free = {"micro_batch_size", "gradient_checkpointing", "save_every", "validate_every", "trackers", "data"}
         fixed = {name: value for name, value in record["settings"].items() if name not in free}
         _check_unchanged(asked, asdict(training), fixed, "in the unfinished run")
@@ -76,18 +86,38 @@ def make_plan(asked: dict[str, Any], adapter: api.Name | None, output: Path, res
         raise MemtoolError("The data is not what the unfinished run was trained on. Restore it, or start a new run.")
     named = asked.get("backbone")
     backbone = api.backbone_of(start, named) if start else locate(os.fspath(named or config.default_backbone))
+    moved = start and Path(start.backbone).is_absolute() and not Path(start.backbone).exists()
+    if resume and start and backbone.id != start.backbone and not moved:
+        raise MemtoolError(
+            f"The unfinished run is on {start.backbone}. --backbone can only say where a folder has moved."
+        )
     _check_fits(config, training, loading, backbone)
-    return Plan(config, training, loading, backbone, start, unfinished if resume else None, episodes, left_out, data_digest)
+    return Plan(
+        config,
+        training,
+        loading,
+        backbone,
+        start,
+        unfinished if resume else None,
+        episodes,
+        left_out,
+        data_digest,
+        present.get("weights_hash"),
+    )
 
 
 def _check_fits(config: MethodConfig, training: TrainConfig, loading: Loading, backbone: Checkpoint) -> None:
     size, device = choose_dtype(loading).itemsize, choose_device(loading)
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:  # each process has a card of its own
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     parameters, working = model_class(config.method).training_bytes(backbone, config, training, size)
     needed, free = parameters * (0.6 if loading.load_in_4bit else size) + working, free_memory(device)
     if needed > free:
         halved = size > 2 and not loading.load_in_4bit and parameters * 2 + working < free
         quartered = not loading.load_in_4bit and parameters * 0.6 + working < free
-        ways = ["--dtype bfloat16"] * halved + ["--load-in-4bit"] * quartered + [f"--backbone {config.default_backbone}"]
+        ways = (
+            ["--dtype bfloat16"] * halved + ["--load-in-4bit"] * quartered + [f"--backbone {config.default_backbone}"]
+        )
         raise MemtoolError(
             f"Training {backbone.id} needs at least {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free. "
             f"Try {' or '.join(ways)}."

@@ -88,7 +88,7 @@ def _get_ready(plan: Plan, stepper: Stepper, progress: Progress) -> tuple[Exampl
         examples = prepare(model, plan.episodes, plan.left_out, config, progress)
         steps = config.steps or math.ceil((config.epochs or 1) * len(examples.training) / config.batch_size)
     else:
-        few = model.builtin_episodes(min(config.micro_batch_size or config.batch_size, 8) * 4, config.seed, silent)
+        few = model.builtin_episodes(min(config.micro_batch_size or config.batch_size, 8) * 8, config.seed, silent)
         examples = prepare(model, few, plan.left_out, replace(config, validation_episodes=0), silent)
         steps = config.steps or 1
     if (left := steps - _first_step(plan)) > 8:
@@ -110,7 +110,7 @@ def _announce(stepper: Stepper, examples: Examples, steps: int) -> None:
     config, timings = stepper.config, list[float]()
     share = math.ceil(config.batch_size / stepper.accelerator.num_processes)
     size = min(config.micro_batch_size or share, share)
-    while len(timings) < 5 and sum(timings[1:] or timings[:1]) < (4 if timings[1:] else 30):
+    while len(timings) < 9 and sum(timings[1:] or timings[:1]) < (8 if timings[1:] else 30):
         start = time.perf_counter()
         float(stepper.backward(examples.batch(len(timings), size, config.seed), labels=1)["loss"])
         timings.append(time.perf_counter() - start)
@@ -121,7 +121,9 @@ def _announce(stepper: Stepper, examples: Examples, steps: int) -> None:
     log.info("%s steps (%s) will take about %s, after the preparation.", steps, where, duration)
 
 
-def _run_steps(plan: Plan, stepper: Stepper, examples: Examples, steps: int, folder: Path, progress: Progress) -> dict[str, Any]:
+def _run_steps(
+    plan: Plan, stepper: Stepper, examples: Examples, steps: int, folder: Path, progress: Progress
+) -> dict[str, Any]:
     """Returns the record of the finished run."""
     config, accelerator, first = plan.training, stepper.accelerator, _first_step(plan)
     record = {
@@ -129,11 +131,14 @@ def _run_steps(plan: Plan, stepper: Stepper, examples: Examples, steps: int, fol
         "loading": asdict(replace(plan.loading, device=None)),
         "data_digest": plan.data_digest,
         "hub_datasets": list(filter(is_hub_dataset, config.data)),  # `push` names these, and no other data
+        "replaces": plan.replaces,
         "episodes": len(examples.training),
         "step": first,
         "validation": {},
     }
-    accelerator.init_trackers("memtool", {name: str(value) for name, value in (asdict(plan.config) | asdict(config)).items()})
+    accelerator.init_trackers(
+        "memtool", {name: str(value) for name, value in (asdict(plan.config) | asdict(config)).items()}
+    )
     if accelerator.is_main_process:
         records.start_log(folder, first)
         if not plan.resumed:
@@ -152,7 +157,7 @@ def _run_steps(plan: Plan, stepper: Stepper, examples: Examples, steps: int, fol
             if done % config.save_every == 0 and done < steps:
                 checkpoints.save(folder, stepper.model, stepper.optimiser, record)
     progress("Training", steps, steps)
-    return record
+    return {name: value for name, value in record.items() if name != "replaces"}
 
 
 def describe_validation(losses: dict[str, float]) -> str:

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from memtool.errors import MemtoolError
-from memtool.model import Example, MemoryModel
+from memtool.model import Example, MemoryModel, Tuning
 from memtool.training.config import TrainConfig
 from memtool.training.examples import Examples
 
@@ -31,11 +31,11 @@ class Stepper:
     def __init__(self, model: MemoryModel, config: TrainConfig, accelerator: Accelerator) -> None:
         self.model, self.config, self.accelerator = model, config, accelerator
         trained = {name: tensor for name, tensor in model.adapter_tensors().items() if tensor.requires_grad}
-        self.parameters, rates = list(trained.values()), model.relative_rates()
-        by_rate: dict[float, list[torch.Tensor]] = {}
+        self.parameters, tunings = list(trained.values()), model.tunings()
+        alike: dict[Tuning, list[torch.Tensor]] = {}
         for name, tensor in trained.items():
-            by_rate.setdefault(rates.get(name, 1.0), []).append(tensor)
-        groups = [{"params": tensors, "relative_rate": rate} for rate, tensors in by_rate.items()]
+            alike.setdefault(tunings.get(name, Tuning()), []).append(tensor)
+        groups = [{"params": tensors, "relative_rate": rate, "eps": eps} for (rate, eps), tensors in alike.items()]
         fused = model.backbone.device.type == "cuda"
         self.optimiser = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=fused or None)
 

@@ -1,4 +1,5 @@
 import pytest
+from tokenizers import AddedToken
 
 from memtool.data.chat_format import IGNORE, ChatFormat
 from memtool.data.episodes import Message, exchange
@@ -15,6 +16,7 @@ TEMPLATES = {
     "with bos": "{{ bos_token }}" + CHATML + ASKED,
     "always a header": CHATML + HEADER,
     "rewrites earlier turns": CHATML + ASKED.replace("assistant\n", "assistant\n<think></think>"),
+    "drops roles": CHATML.replace("in messages", "in messages if m.role != 'tool'") + ASKED,
     "trims": CHATML.replace("m.content", "m.content | trim") + ASKED,
     "alternates": CHATML.replace(
         "%}", "%}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('alternate') }}{% endif %}", 1
@@ -50,9 +52,10 @@ class TestEveryTemplate:
             assert [token for token in encode(text) if token > 255] == [token for token in encode("a") if token > 255]
             assert text in chat.decode(encode(text))
 
-    def test_a_transcript_knows_each_tokens_message(self, name):
-        chat, contents = chat_format(name), ["one", "two", "three"]
-        transcript = chat.transcript([Message("user", content) for content in contents])
+    @pytest.mark.parametrize("roles", [["user"] * 3, ["assistant", "tool", "user"], ["system", "user", "assistant"]])
+    def test_a_transcript_knows_each_tokens_message(self, name, roles):
+        chat, contents = chat_format(name), [" one", "two", "three"]
+        transcript = chat.transcript([Message(*message) for message in zip(roles, contents, strict=True)])
         tokens = list(zip(transcript.ids, transcript.message, transcript.is_content, strict=True))
         assert [chat.decode([t for t, m, inside in tokens if m == n and inside]) for n in range(3)] == contents
 
@@ -62,6 +65,14 @@ def test_a_prompt_is_what_the_template_gives(name):
     chat, messages = chat_format(name), [*exchange(" Hi? \n", "Hello."), Message("user", "And?")]
     expected = chat.tokenizer.apply_chat_template([m._asdict() for m in messages], add_generation_prompt=True)
     assert chat.prompt(messages) == expected["input_ids"]
+
+
+def test_an_end_token_that_swallows_its_line_break():
+    tokenizer = tiny.tokenizer(chat_template=TEMPLATES["chatml"].replace("im_end", "end"))
+    tokenizer.add_tokens([AddedToken("<|end|>", rstrip=True, special=True)], special_tokens=True)
+    chat, messages = ChatFormat(tokenizer), [message._asdict() for message in DIALOGUE]
+    ids = chat.dialogue(DIALOGUE)[0]
+    assert ids == tokenizer.apply_chat_template(messages)["input_ids"] and sum(chat.message_ends(ids)) == 4
 
 
 def test_a_reply_that_was_cut_short_does_not_teach_stopping():

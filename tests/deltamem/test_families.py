@@ -52,12 +52,33 @@ def test_family(family, attention, recall_head, tied, tmp_path):
     tiny.assert_same(plain, recomputed, 1e-6)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("settings", [{}, tiny.PAPER | {"writes": "ssw"}])
+def test_in_bf16_it_trains_and_reads_close_to_fp32(backbone, settings, device, tmp_path):
+    quick = {"steps": 2, "batch_size": 2, "validation_episodes": 2, "gradient_checkpointing": True} | tiny.RECALL
+    rough = memtool.train("deltamem", backbone, output=tmp_path, device=device, dtype="bfloat16", **quick | settings)
+    exact, ids = memtool.load(tmp_path, device="cpu", dtype="float32"), tiny.random_ids(2, 30)
+    memory = memtool.Conversation(rough, regime="paper", max_new_tokens=4)
+    memory.say("The code is 4417.")
+    assert {tensor.dtype for tensor in memory.memory.tensors.values()} == {torch.float32}
+    expected = exact.logits(ids, memory.memory)
+    assert (rough.logits(ids, memory.memory).cpu() - expected).norm() < 0.05 * expected.norm()
+
+
+def test_longrope_is_kept_below_the_length_at_which_it_switches(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    folder = tiny.build_backbone(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    assert tiny.active(folder).backbone.context_window == 64
+
+
 @pytest.mark.parametrize("letter", "qkv")
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])
 def test_a_fused_projection_is_corrected_in_the_right_columns(family, letter, tmp_path):
     model = tiny.active(tiny.build_backbone(tmp_path, family), **tiny.PAPER, steer=letter, layers="0")
     memory, outputs = model.write("Something."), []
-    model.network.decoder.projection(0, letter).module.register_forward_hook(lambda *call: outputs.append(call[2].clone()))
+    model.network.decoder.projection(0, letter).module.register_forward_hook(
+        lambda *call: outputs.append(call[2].clone())
+    )
     for each in memory, None:
         model.logits(tiny.random_ids(1, 5), memory=each)
     sizes = [32, 16, 16] if family == "phi3" else [32, 32, 32]

@@ -55,7 +55,9 @@ def test_an_adapter_with_zero_output_generates_what_the_backbone_does(backbone, 
         [{"role": "user", "content": "Hello"}], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
     for beams in 1, 3:
-        expected = model.backbone.model.generate(ids, do_sample=False, num_beams=beams, max_new_tokens=30)[0, ids.shape[1] :]
+        expected = model.backbone.model.generate(ids, do_sample=False, num_beams=beams, max_new_tokens=30)[
+            0, ids.shape[1] :
+        ]
         assert len(set(expected.tolist())) > 3
         assert model.generate("Hello", memory, max_new_tokens=30, regime=regime, beams=beams) == chat.decode(expected)
 

@@ -2,14 +2,18 @@ import pytest
 import torch
 
 import memtool
+from memtool.data.episodes import Message
 from memtool.deltamem.layer import DeltaLayer
 from memtool.deltamem.recall.state import CODE_WIDTH, Writer, codes, readout, state_shapes
 from memtool.deltamem.statements import statements
 from memtool.deltamem.windows import for_recall, sentence_numbers
-from memtool.data.episodes import Message
 from tests import tiny
 
-MESSAGES = [{"role": "user", "content": "I am Ann."}, {"role": "assistant", "content": "Hello!"}, {"role": "user", "content": "Bye"}]
+MESSAGES = [
+    {"role": "user", "content": "I am Ann."},
+    {"role": "assistant", "content": "Hello!"},
+    {"role": "user", "content": "Bye"},
+]
 
 
 def test_three_messages_make_three_writes_however_the_calls_are_split(backbone):
@@ -61,6 +65,26 @@ def test_a_long_text_is_written_whole_in_bounded_windows(backbone):
     assert memory.tensors["recall.counts"][ord("q")] == 100
 
 
+def test_every_window_opens_with_the_templates_bos(tmp_path):
+    backbone, tokenizer, firsts = tiny.build_backbone(tmp_path), tiny.tokenizer(bos_token="<|endoftext|>"), []
+    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    tokenizer.save_pretrained(backbone)
+    model = tiny.active(backbone, write_window=50)
+    model.network.decoder.trunk.embed_tokens.register_forward_pre_hook(
+        lambda _, args: firsts.append(int(args[0][0, 0]))
+    )
+    assert model.write("word " * 50).tensors["recall.counts"][ord("w")] == 50
+    assert len(firsts) > 4 and set(firsts) == {tokenizer.bos_token_id}
+
+
+def test_an_overflow_is_named(backbone):
+    model = tiny.active(backbone)
+    model.backbone.model.model.layers[0].mlp.down_proj.weight.fill_(float("inf"))
+    for overflow in lambda: model.write("Hello"), lambda: model.calibrate(0, lambda *_: None):
+        with pytest.raises(memtool.MemtoolError, match="--dtype"):
+            overflow()
+
+
 def test_the_recall_state_takes_nothing_from_the_template_or_the_models_replies(backbone):
     counts = tiny.active(backbone).write(MESSAGES).tensors["recall.counts"]
     assert bytes(counts.nonzero()[:, 0].tolist()) == bytes(sorted(set(b"I am Ann.Bye")))
@@ -75,7 +99,9 @@ def test_it_says_how_much_it_holds_beside_a_control(backbone):
 
 def written(tensors, ids, keys):
     writer, length = Writer(tensors), len(ids)
-    writer.add(torch.tensor(ids), keys, torch.zeros(length, 1), torch.ones(length, dtype=torch.bool), torch.zeros(length))
+    writer.add(
+        torch.tensor(ids), keys, torch.zeros(length, 1), torch.ones(length, dtype=torch.bool), torch.zeros(length)
+    )
     return writer.finish()
 
 
@@ -117,6 +143,15 @@ def test_sentences_end_at_stops_and_lines_but_not_in_numbers(adapter):
         ("Can you remember that my PIN is 1234?", None),
         ("See https://example.org/?q=1 for more", None),
         ("My cat is Mivo. What is a good toy?", "My cat is Mivo."),
+        ("My cat is called Mivo, what should I feed her?", "My cat is called Mivo."),
+        ("I just moved to Lisbon, any tips?", "I just moved to Lisbon."),
+        ("Remember my PIN is 4417, ok?", None),
+        ("Can you remember my PIN is 4417?", None),
+        ("When leaving the gate code is 4417", None),
+        ("Is Dr. Quinn my dentist?", ""),
+        ("Do you remember my PIN?", ""),
+        ("If the heating fails, what do I press?", ""),
+        ("Quick question: who is Ann, again?", ""),
         ("What is my cat called?!", ""),
         ("what is my cat called", ""),
         ("do I have a cat", ""),

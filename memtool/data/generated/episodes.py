@@ -25,7 +25,9 @@ def _statement(rng: Random, fact: Fact) -> str:
 def make_episode(rng: Random, unrelated: Sequence[Messages], cut_short: frozenset[str] = frozenset()) -> Episode:
     """`unrelated` holds exchanges that no memory bears on."""
     *facts, untold = make_facts(rng, rng.choice(_FACT_COUNTS) + 1)
-    texts = [_statement(rng, fact) for fact in facts] if len(facts) < 5 and rng.random() < 0.6 else [make_note(rng, facts)]
+    texts = (
+        [_statement(rng, fact) for fact in facts] if len(facts) < 5 and rng.random() < 0.6 else [make_note(rng, facts)]
+    )
     turns = [_question(rng, fact) for fact in rng.sample(facts, min(len(facts), _QUESTIONS))]
     if rng.random() < 0.5:
         # The answer starts as any other does. Only where its value is due can the head tell that there is none.

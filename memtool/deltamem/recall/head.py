@@ -49,7 +49,13 @@ class RecallHead(nn.Module):
     template_ids: Tensor
 
     def __init__(
-        self, hidden: int, taps: int, width: int, vocab: int, closing_ids: Collection[int], template_ids: Collection[int]
+        self,
+        hidden: int,
+        taps: int,
+        width: int,
+        vocab: int,
+        closing_ids: Collection[int],
+        template_ids: Collection[int],
     ) -> None:
         super().__init__()
         self.width = min(width, taps * hidden)
@@ -88,7 +94,7 @@ class RecallHead(nn.Module):
         self.log_prior.copy_((prior + 1e-7).log())
 
     def profiles(self, keys: Tensor) -> Tensor:
-        """[length, width] -> [length, PROFILE_WIDTH]: each token's part in the text, from its key and the one before."""
+        """[length, width] -> [length, PROFILE_WIDTH]: each token's part in the text, from its key and the last."""
         summary = self._summary(keys.detach())
         return self.profile(torch.cat([summary, F.pad(summary[:-1], (0, 0, 1, 0))], dim=-1))
 
@@ -142,8 +148,12 @@ class RecallHead(nn.Module):
         share = pointer.exp()
         doubts = [(share * pointer).sum(-1), (share * log_p).sum(-1) / 4, scores.amax(-1) / 4]
         doubts.append((logits.amax(-1) - total[:, 0]).detach())
-        confidence = torch.cat([(share[:, None] @ judged)[:, 0], torch.stack(doubts, dim=-1), 6 * cues.familiar - 3], dim=-1)
-        situation = torch.cat([F.rms_norm(hidden.float(), hidden.shape[-1:]), self._summary(cues.queries[:, 1])], dim=-1)
+        confidence = torch.cat(
+            [(share[:, None] @ judged)[:, 0], torch.stack(doubts, dim=-1), 6 * cues.familiar - 3], dim=-1
+        )
+        situation = torch.cat(
+            [F.rms_norm(hidden.float(), hidden.shape[-1:]), self._summary(cues.queries[:, 1])], dim=-1
+        )
         gate = self.gate(F.gelu(self.situation(situation) + self.confidence(confidence))) - 2
         return logits.index_copy(1, memory.tokens, torch.logaddexp(own, total + gate + pointer))
 

@@ -46,7 +46,8 @@ def _solve(gram: Tensor, right: Tensor, ridge: float) -> Tensor:
     # Rounding in a Gram matrix grows with its trace, and must not outgrow the ridge.
     shift = (ridge + 1e-6 * gram.trace()) * torch.eye(len(gram), device=gram.device)
     device = "cpu" if gram.is_mps else gram.device  # MPS lacks cholesky_solve
-    return torch.cholesky_solve(right.to(device), torch.linalg.cholesky((gram + shift).to(device))).to(gram.device)
+    factor = torch.linalg.cholesky_ex((gram + shift).to(device)).L  # a NaN passes, and is named where it arrives
+    return torch.cholesky_solve(right.to(device), factor).to(gram.device)
 
 
 class Readout(NamedTuple):
@@ -125,7 +126,9 @@ class Writer:
         for start in range(0, len(ids), _BLOCK):
             here, near = slice(start, start + _BLOCK), slice(max(start - _REACH, 0), start + _BLOCK + _REACH)
             distance = position[near] - position[here, None]
-            closeness = _TOKEN_DECAY ** distance.abs() * _SENTENCE_DECAY ** (sentences[near] - sentences[here, None]).abs()
+            closeness = (
+                _TOKEN_DECAY ** distance.abs() * _SENTENCE_DECAY ** (sentences[near] - sentences[here, None]).abs()
+            )
             closeness = closeness * (distance.abs() <= _REACH) * (closeness > 1e-4)  # denormals are slow
             after, before = (closeness * (distance > 0)) @ values[near], (closeness * (distance < 0)) @ values[near]
             self.gram.addmm_(keys[here].T, keys[here])
