@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from memtool.errors import MemtoolError
 
@@ -82,9 +83,11 @@ def open_sites(model: Any) -> list[Site]:
     for index, layer in enumerate(layers):
         for inner, module in layer.named_modules():
             name, forward = f"{prefix}.{index}.{inner}", None
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear | Conv1D):
                 kind: Any = "attention" if "attn" in inner or "attention" in inner else "feed_forward"
-                sites.append(Site(name, index, kind, module.in_features, module.out_features))
+                linear = isinstance(module, nn.Linear)  # GPT-2's kind stores its weight as [in, out]
+                shape: Any = (module.in_features, module.out_features) if linear else module.weight.shape
+                sites.append(Site(name, index, kind, *shape))
                 forward = _linear
             elif isinstance(getattr(module, "gate_up_proj", None), Tensor):
                 experts, width, inner_width = module.down_proj.shape
@@ -150,14 +153,15 @@ class _Merged(torch.autograd.Function):
         return grad_x, None, None, grad_a, grad_b, None
 
 
-def _pays_to_merge(module: nn.Linear, name: str, overlay: Overlay, x: Tensor) -> bool:
+def _pays_to_merge(module: nn.Module, name: str, overlay: Overlay, x: Tensor) -> bool:
     # In half precision a small correction would be rounded away in the sum with W.
-    exact = module.weight.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+    if not isinstance(module, nn.Linear) or module.weight.dtype != torch.float32:
+        return False
     many = len(x) * (module.in_features + module.out_features) > module.in_features * module.out_features
-    return exact and many and len(overlay.rows) == 1 and f"{name}.B" in overlay.rows[0]
+    return many and len(overlay.rows) == 1 and f"{name}.B" in overlay.rows[0]
 
 
-def _linear(module: nn.Linear, name: str, given: Tensor) -> Tensor:
+def _linear(module: Any, name: str, given: Tensor) -> Tensor:
     x = given.reshape(-1, given.shape[-1])
     overlays = [overlay for overlay in _active.get()[0] if _reaches(overlay, name)]
     for overlay in overlays:

@@ -34,13 +34,13 @@ class InnerLoop:
     ) -> list[Tensors]:
         """Each sample's φ after all steps. `anchor` is the lower layers' pass over the anchors, if there is one."""
         denoiser, config = denoiser.frozen(), self.config
-        together = config.inner_clip_scope == "global"
+        rate, together = config.inner_learning_rate or 0.0, config.inner_clip_scope == "global"
         for step in range(len(samples[0].stages)):
             with torch.enable_grad():
                 loss = self.loss(denoiser, samples, weights, step, anchor)
             if loss is not None:
                 weights = [
-                    sgd_step(own, gradient, config.inner_learning_rate, config.inner_clip, together)
+                    sgd_step(own, gradient, rate, config.inner_clip, together)
                     for own, gradient in zip(weights, gradients(loss, weights), strict=True)
                 ]
         return [detached(own) for own in weights]

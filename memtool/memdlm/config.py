@@ -55,7 +55,9 @@ class MemDLMConfig(MethodConfig):
     )
 
     inner_steps: int = option(2, "SGD steps on the fast weights, the last at the anchor. 0 is standard MDLM.", low=0)
-    inner_learning_rate: float = option(0.1, "The inner loop's SGD rate.", low=0)
+    inner_learning_rate: float | None = option(
+        None, "The inner loop's SGD rate. By default 0.01 for a masked LM, else 0.1.", low=0
+    )
     inner_clip: float = option(1.0, "Clip inner gradients to this norm; 0 does not clip.", low=0)
     inner_clip_scope: Literal["matrix", "global"] = option("matrix", "Clip each matrix alone, or all as one.")
     inner_loss: Literal["cross_entropy", "kl", "reverse_kl", "hidden_cosine", "hidden_mse"] = option(
@@ -77,7 +79,7 @@ class MemDLMConfig(MethodConfig):
     memory_rank: int = option(128, "The rank that a memory keeps over all its writes; a quarter for an expert.", low=1)
     write_target: float = option(0.98, "A write stops once this share of the text's tokens comes back.", low=0, high=1)
     write_rounds: int = option(80, "Or after so many fresh maskings of the text.", low=1)
-    write_learning_rate: float = option(0.01, "Adam's rate in a write.", low=0)
+    write_learning_rate: float = option(0.003, "Adam's rate in a write.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,4 +89,4 @@ class MemDLMConfig(MethodConfig):
     def training_defaults(self, on_gpu: bool) -> dict[str, Any]:
         if on_gpu:
             return {"steps": 1000, "batch_size": 8, "micro_batch_size": 2, "learning_rate": 2e-4}
-        return {"steps": 150, "batch_size": 8, "micro_batch_size": 8, "learning_rate": 1e-3, "validate_every": 50}
+        return {"steps": 150, "batch_size": 8, "micro_batch_size": 8, "learning_rate": 5e-4, "validate_every": 50}

@@ -42,11 +42,13 @@ def _resolved(config: MemDLMConfig, family: Family) -> MemDLMConfig:
     """Fill in what depends on the backbone.
 
     A masked LM has yet to learn where a reply ends, and in a short run the rare, heavily weighted examples with few
-    masks would be mostly noise.
+    masks would be mostly noise. Its replies are short, and at the paper's inner rate φ would learn them by heart and
+    leave the outer loss nothing to teach.
     """
     defaults: dict[str, Any] = {
         "lora_targets": ("attention", "feed_forward", "router")[: 2 + family.adapts_router],
         "reply_length": 0 if family.native else min(16, config.max_length // 2),
+        "inner_learning_rate": 0.1 if family.native else 0.01,
         "min_mask_ratio": 0.001 if family.native else 0.5,
     }
     return replace(config, **{name: value for name, value in defaults.items() if getattr(config, name) is None})

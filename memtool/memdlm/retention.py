@@ -13,6 +13,7 @@ from torch import Tensor
 from memtool.low_rank import Site
 
 SKETCH_PER_RANK = 2
+PLASTICITY = 1.0
 
 
 def stored_shapes(sites: Sequence[Site], memory_rank: int) -> dict[str, tuple[int, ...]]:
@@ -42,11 +43,10 @@ def _floor(energy: Tensor) -> Tensor:
     return energy[..., -1:, :] + 1e-4 * energy.mean(-2, keepdim=True) + 1e-12
 
 
-def damped(a: Tensor, keys: Tensor, power: float) -> Tensor:
-    """A (I + KᵀK / λ)^−power, for a sketch K. Its rows are orthogonal, so nothing needs inverting."""
+def damped(a: Tensor, keys: Tensor) -> Tensor:
+    """A (I + KᵀK / λ)⁻¹, for a sketch K. Its rows are orthogonal, so nothing needs inverting."""
     energy = keys.square().sum(-1, keepdim=True)
-    removed = (1 - (1 + energy / _floor(energy)) ** -power) / energy.clamp(min=1e-20)
-    return a - (a @ keys.mT) @ (removed * keys)
+    return a - (a @ keys.mT) @ (keys / (energy + PLASTICITY * _floor(energy)))
 
 
 def compressed(a: Tensor, b: Tensor, keys: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ often where words are still missed. The lower layers, which cost most, run once 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from memtool.backbones.diffusion_stack import Pass
 from memtool.data.episodes import Messages
 from memtool.errors import MemtoolError
-from memtool.fast_weights import FastWeights, detached, gradients
+from memtool.fast_weights import FastWeights, detached
 from memtool.low_rank import Overlay
 from memtool.memdlm.config import MemDLMConfig
 from memtool.memdlm.denoiser import Denoiser, picked
@@ -33,7 +34,6 @@ REPLAYS = 1  # earlier maskings that are trained on for each fresh one
 KEPT_MASKINGS = 96
 CHECK_EVERY = 8  # rounds
 MISSED_WEIGHT = 6.0  # how much likelier a word is to be masked while it is missed
-OWN, OLD = 0.5, 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +71,16 @@ class Writer:
         rounds, before = self.config.write_rounds, self.denoiser.plus(Overlay([memory]))
         probes = [self.masker.tiling(passage, self.rng) for passage in passages]
         held_before = 0
+
+        def report(number: int, done: int) -> None:
+            progress("Writing", number * rounds + done, len(passages) * rounds)
+
         for number, (passage, views) in enumerate(zip(passages, probes, strict=True)):
             probe = list(self._batches(views))
             held_before += self._test(before, probe)[0]
-            for done, memory in self._fit(passage, probe, memory):  # noqa: B020
-                progress("Writing", number * rounds + done, len(passages) * rounds)
+            weights = self._fit(passage, probe, memory, partial(report, number))
+            memory = self._folded(memory, weights, self._inputs(memory, probe))
+            report(number, rounds)
         # Tested at the end, since a later passage may have cost an earlier one something.
         after = self.denoiser.plus(Overlay([memory]))
         held = sum(self._test(after, list(self._batches(views)))[0] for views in probes[:-1])
@@ -111,46 +116,43 @@ class Writer:
         return sketches
 
     def _fit(
-        self, passage: Sequence[Sentence], probe: Sequence[Batch], memory: Tensors
-    ) -> Iterator[tuple[int, Tensors]]:
-        """Yields the rounds done, and the memory: as it was, until the last yield."""
-        config, inputs = self.config, self._inputs(memory, probe)
+        self, passage: Sequence[Sentence], probe: Sequence[Batch], memory: Tensors, on_round: Callable[[int], None]
+    ) -> Tensors:
+        """The fast weights that, on top of `memory`, give the passage back."""
+        config, earlier = self.config, {} if is_empty(memory) else memory
         weights = self.fast.fresh(self.generator, self.denoiser.stack.backbone.device)
-        optimiser = torch.optim.Adam(weights.values(), config.write_learning_rate, betas=(0.9, 0.99))
+        optimiser = torch.optim.Adam(weights.values(), betas=(0.9, 0.99))
 
-        def filtered() -> Tensors:
-            """Whitening by the passage's own inputs speeds learning; damping the earlier ones protects their texts."""
-            result = dict(weights)
-            for name, own in inputs.items():
-                result[f"{name}.A"] = damped(damped(weights[f"{name}.A"], own, OWN), memory[f"{name}.K"], OLD)
-            return result
+        def effective() -> Tensors:
+            names = [site.name for site in self.fast.sites if earlier]
+            return weights | {f"{name}.A": damped(weights[f"{name}.A"], earlier[f"{name}.K"]) for name in names}
 
         def adapted() -> Denoiser:
-            return self.denoiser.plus(Overlay([memory] if memory_in_use else [{}]), self.fast.overlay([filtered()]))
+            return self.denoiser.plus(Overlay([earlier]), self.fast.overlay([effective()]))
 
-        memory_in_use = not is_empty(memory)
+        def learn(batch: Batch) -> None:
+            with torch.enable_grad():
+                optimiser.zero_grad()
+                self.denoiser.cross_entropy(*batch.outputs(adapted())).mean().backward()
+            torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+            optimiser.step()
+
         pool: deque[Batch] = deque(maxlen=KEPT_MASKINGS)
         need: dict[tuple[Sentence, int], float] = defaultdict(lambda: 1.0)
         for done in range(config.write_rounds):
+            on_round(done)
             if done % CHECK_EVERY == 0:
                 hits, missed = self._test(adapted(), probe)
                 if hits >= config.write_target * sum(map(len, passage)):
                     break
                 for word in need.keys() | missed:
                     need[word] = 1 + (need[word] - 1) / 2 + MISSED_WEIGHT * (word in missed)
-            for group in optimiser.param_groups:
-                group["lr"] = config.write_learning_rate * min(1, 2 * (1 - done / config.write_rounds))
+            optimiser.param_groups[0]["lr"] = config.write_learning_rate * min(1, 2 * (1 - done / config.write_rounds))
             for fresh in self._batches(self.masker.fresh(passage, need, self.rng)):
                 for batch in [fresh, *self.rng.sample(pool, min(REPLAYS, len(pool)))]:
-                    with torch.enable_grad():
-                        loss = self.denoiser.cross_entropy(*batch.outputs(adapted())).mean()
-                    for name, gradient in gradients(loss, [weights])[0].items():
-                        weights[name].grad = gradient
-                    torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
-                    optimiser.step()
+                    learn(batch)
                 pool.append(fresh)
-            yield done, memory
-        yield config.write_rounds, self._folded(memory, detached(filtered()), inputs)
+        return detached(effective())
 
     def _folded(self, memory: Tensors, weights: Tensors, inputs: Tensors) -> Tensors:
         result = {}
