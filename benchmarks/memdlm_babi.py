@@ -57,21 +57,24 @@ def score(arguments, episodes):
 
 
 def compare(arguments, episodes):
-    kept = arguments.folder / "scores.json"
-    scores = json.loads(kept.read_text()) if kept.exists() else {}
+    scores = {}
     sizes = dict(zip(arguments.lengths, arguments.questions, strict=True))
     shuffled = Random(0).sample(episodes, len(episodes))
     for seed in arguments.seeds:
+        kept = arguments.folder / f"scores-{seed}.json"
+        own = json.loads(kept.read_text()) if kept.exists() else {}
         for condition, (method, adapt) in CONDITIONS.items():
             folder = arguments.folder / f"{method}-{seed}"
             if not (folder / "memtool.json").exists():
                 settings = {"data": arguments.train, "steps": arguments.steps, "inner_steps": METHODS[method]}
+                settings["validation_episodes"] = 0
                 memtool.train("memdlm", recipe="memdlm-babi", output=folder, seed=seed, force=True, **settings)
             model = memtool.load(folder)
             for tokens, count in sizes.items():
-                if (key := f"{condition}/{seed}/{tokens}/{count}") not in scores:
-                    scores[key] = accuracy(model, shuffled[:count], tokens, adapt)
-                    kept.write_text(json.dumps(scores, indent=1))
+                if (key := f"{condition}/{seed}/{tokens}/{count}") not in own:
+                    own[key] = accuracy(model, shuffled[:count], tokens, adapt)
+                    kept.write_text(json.dumps(own, indent=1))
+        scores |= own
     print("| |", " | ".join(f"{tokens or 'no filler'}, {count} questions" for tokens, count in sizes.items()), "|")
     for condition in CONDITIONS:
         cells = [[100 * scores[f"{condition}/{seed}/{t}/{n}"] for seed in arguments.seeds] for t, n in sizes.items()]
@@ -119,7 +122,7 @@ def main():
     several.add_argument("--steps", type=int, default=40)
     several.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     several.add_argument("--lengths", type=int, nargs="+", default=[0, 128, 256], help="tokens; 0 adds no filler")
-    several.add_argument("--questions", type=int, nargs="+", default=[60, 30, 30], help="for each length")
+    several.add_argument("--questions", type=int, nargs="+", default=[30, 12, 12], help="for each length")
     several.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     arguments.run(arguments, read_episodes([arguments.test])[0])

@@ -62,7 +62,8 @@ def step(model, direct, tokens, arguments):
     times = common.race(runs, arguments.repeats)
     pair = [torch.cat([found[name][key].flatten() for key in found["direct"]]) for name in runs]
     line = f"step, {tokens} tokens: direct {times['direct']:.2f} s, ours {times['ours']:.2f} s"
-    line += f", {times['direct'] / times['ours']:.2f}x; gradients differ by {(pair[0] - pair[1]).norm() / pair[0].norm():.1e}"
+    difference = (pair[0] - pair[1]).norm() / pair[0].norm()
+    line += f", {times['direct'] / times['ours']:.2f}x; gradients differ by {difference:.1e}"
     if arguments.memory:
         line += "; peak " + ", ".join(f"{name} {common.peak_bytes(run) / 1e9:.1f} GB" for name, run in runs.items())
     print(line, flush=True)
@@ -76,9 +77,7 @@ def decoding(model, prompt, reply, repeats):
         runs = {name: lambda own=own: model._generate(ids, [{}], own, None) for name, own in options.items()}
         times = common.race(runs, repeats)
     ratio = times["plain"] / times["ours"]
-    print(
-        f"decoding {reply} tokens after {prompt}: plain {times['plain']:.1f} s, ours {times['ours']:.1f} s, {ratio:.1f}x"
-    )
+    print(f"{reply} tokens after {prompt}: plain {times['plain']:.1f} s, ours {times['ours']:.1f} s, {ratio:.1f}x")
 
 
 def main():

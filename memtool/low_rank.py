@@ -198,7 +198,8 @@ def _router(module: nn.Module, name: str, x: Tensor) -> Any:
 def _grouped(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiplies the tokens up to `ends[e]` by `matrices[e]`, transposed."""
     aligned = matrices.shape[1] % 8 == matrices.shape[2] % 8 == 0
-    if x.is_cuda and x.dtype == torch.bfloat16 and aligned and torch.cuda.get_device_capability(x.device) >= (8, 0):
+    on_tensor_cores = x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) >= (8, 0)
+    if aligned and (x.is_cpu or on_tensor_cores):
         return F.grouped_mm(x.contiguous(), matrices.mT, offs=ends)
     parts = x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
     return torch.cat([F.linear(part, matrix) for part, matrix in zip(parts, matrices.unbind(), strict=True)])

@@ -1,6 +1,6 @@
 # memtool train memdlm --recipe memdlm-babi --data qa1_single-supporting-fact_train.txt
-# bAbI on a CPU. An answer is one word, so a reply needs few masks.
+# bAbI on a CPU. An answer is a word of one or two tokens, and either of two gives the other away, so most are masked.
 extends: memdlm-cpu
-reply_length: 2
-batch_size: 4
-steps: 150
+reply_length: 4
+min_mask_ratio: 0.75
+steps: 100

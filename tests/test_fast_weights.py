@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from memtool.fast_weights import FastWeights, gradients, sgd_step
-from memtool.low_rank import applied, choose_sites, open_sites
+from memtool.low_rank import _grouped, applied, choose_sites, open_sites
 from tests import tiny
 
 
@@ -32,3 +32,14 @@ def test_each_row_learns_its_own_text_and_the_model_is_untouched(family, tmp_pat
     assert (own < losses(rows[::-1], ids) - 0.2).all()
     torch.testing.assert_close(own[1:], losses(rows[1:], ids[1:]))
     torch.testing.assert_close(model(ids).logits, bare)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_grouped_product_and_its_gradients_with_empty_and_odd_groups(device):
+    ends = torch.tensor([0, 5, 5, 38, 39, 39], dtype=torch.int32, device=device)
+    x, matrices = (torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in ((39, 64), (6, 32, 64)))
+    owners = torch.searchsorted(ends, torch.arange(39, device=device), right=True)
+    outputs = _grouped(x, matrices, ends).float(), torch.einsum("ti,toi->to", x.float(), matrices.float()[owners])
+    results = [[y, *torch.autograd.grad(y.square().sum(), (x, matrices))] for y in outputs]
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()

@@ -78,7 +78,7 @@ class MemDLMConfig(MethodConfig):
 
     memory_rank: int = option(128, "The rank that a memory keeps over all its writes; a quarter for an expert.", low=1)
     write_target: float = option(0.98, "A write stops once this share of the text's tokens comes back.", low=0, high=1)
-    write_rounds: int = option(80, "Or after so many fresh maskings of the text.", low=1)
+    write_rounds: int = option(56, "Or after so many fresh maskings of the text.", low=1)
     write_learning_rate: float = option(0.003, "Adam's rate in a write.", low=0)
 
     def __post_init__(self) -> None:
@@ -89,4 +89,4 @@ class MemDLMConfig(MethodConfig):
     def training_defaults(self, on_gpu: bool) -> dict[str, Any]:
         if on_gpu:
             return {"steps": 1000, "batch_size": 8, "micro_batch_size": 2, "learning_rate": 2e-4}
-        return {"steps": 150, "batch_size": 8, "micro_batch_size": 8, "learning_rate": 5e-4, "validate_every": 50}
+        return {"steps": 150, "batch_size": 4, "learning_rate": 5e-4}

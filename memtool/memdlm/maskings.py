@@ -1,9 +1,10 @@
 """The ways in which a text is shown to fast weights that must learn it: short runs of sentences, a few words masked."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from random import Random
 
 import torch
@@ -14,9 +15,10 @@ from memtool.data.episodes import Message, Messages
 from memtool.data.text import split_text
 
 SENTENCE_TOKENS = 48
-WORD_TOKENS = 8  # a longer word, or a clause in a script without spaces, is masked in parts
-SPAN_WORDS = 1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 7
+WORD_TOKENS = 10  # a longer word, or a clause in a script without spaces, is masked in parts
+SPAN_WORDS = 1, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 4, 6
 _SENTENCE = re.compile(r"(\s*)(\S.*?(?:[.!?](?=\s)|[。！？]|$))", re.MULTILINE)
+_WORD = re.compile(r"\w(?:\S*\w)?")
 Words = list[list[int]]
 
 
@@ -58,14 +60,17 @@ class Masker:
                 space = " "
 
     def _words(self, ids: list[int]) -> Words:
-        words: Words = []
-        for previous, token in zip([None, *ids], ids, strict=False):
-            before = "" if previous is None else self.chat.decode([previous])
-            inside = before[-1:].isalnum() and self.chat.decode([previous or 0, token])[len(before) :][:1].isalnum()
-            if inside and len(words[-1]) < WORD_TOKENS:
+        """Tokens grouped as a reader would: `3:40` and `okapi-7` are one word each, and the full stop is another."""
+        texts = [self.chat.decode(ids[:1])]
+        texts += [self.chat.decode(pair)[len(self.chat.decode(pair[:1])) :] for pair in pairwise(ids)]
+        text, position, words = "".join(texts), 0, list[list[int]]()
+        inside = {place for word in _WORD.finditer(text) for place in range(word.start() + 1, word.end())}
+        for token, piece in zip(ids, texts, strict=True):
+            if position in inside and len(words[-1]) < WORD_TOKENS:
                 words[-1].append(token)
             else:
                 words.append([token])
+            position += len(piece)
         return words
 
     def tiling(self, sentences: Sequence[Sentence], rng: Random) -> list[View]:
@@ -83,14 +88,16 @@ class Masker:
         """Every sentence once, alone or among its neighbours, with a span masked around a word drawn by `need`."""
         views, start = [], 0
         while start < len(sentences):
-            run = sentences[start : start + rng.choice((1, 1, 1, 1, 1, 2, 3, 6))]
+            run = sentences[start : start + rng.choice((1,) * 9 + (2, 3, 6))]
             spans = []
             for sentence in run:
                 places = range(-len(sentence.words), 0)
                 (centre,) = rng.choices(places, [need[sentence, place] for place in places])
                 size = min(rng.choice(SPAN_WORDS), max(1, len(places) * 2 // 3))
-                first = centre - rng.randrange(size)
-                spans.append(range(max(first, places.start), first + size))
+                firsts = range(max(places.start, centre - size + 1), min(centre, -size) + 1)
+                needs = [math.prod(need[sentence, first + n] for n in range(size)) for first in firsts]
+                (first,) = rng.choices(firsts, needs)  # so a value of several words tends to be masked whole
+                spans.append(range(first, first + size))
             views.append(_view(run, spans, rng.choice(self.frames)))
             start += len(run)
         return views

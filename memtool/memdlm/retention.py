@@ -1,6 +1,6 @@
 """What a memory stores at each site, and how a write is added to it without undoing the earlier ones.
 
-A site keeps its correction B A and a sketch K of the inputs it was fitted on, with KᵀK ≈ Σ over writes of E[x xᵀ].
+A site keeps its correction B A and a sketch K of the inputs it was fitted on, with KᵀK ≈ Σ x xᵀ.
 A new write reads its input through a filter that damps those directions, so it changes little for earlier texts.
 No text is kept, and the size is fixed. The algebra is small and runs on the CPU, since not every device has it.
 """
@@ -12,8 +12,7 @@ from torch import Tensor
 
 from memtool.low_rank import Site
 
-SKETCH_PER_RANK = 2
-PLASTICITY = 1.0
+SKETCH_PER_RANK = 4
 
 
 def stored_shapes(sites: Sequence[Site], memory_rank: int) -> dict[str, tuple[int, ...]]:
@@ -31,7 +30,7 @@ def sketch(rows: Tensor, size: int) -> Tensor:
     """[..., n, in] -> [..., size, in]: the leading right singular vectors, each times its singular value."""
     matrix = torch.nn.functional.pad(rows.float().cpu(), (0, 0, 0, max(0, size - rows.shape[-2])))
     basis = torch.randn(matrix.shape[-1], size, generator=torch.Generator().manual_seed(0))
-    for _ in range(3):  # subspace iteration, which costs far less than a whole SVD
+    for _ in range(2):  # subspace iteration, which costs far less than a whole SVD
         left = torch.linalg.qr(matrix @ basis).Q
         basis = torch.linalg.qr(matrix.mT @ left).Q
     _, values, vectors = torch.linalg.svd(left.mT @ matrix, full_matrices=False)
@@ -46,7 +45,7 @@ def _floor(energy: Tensor) -> Tensor:
 def damped(a: Tensor, keys: Tensor) -> Tensor:
     """A (I + KᵀK / λ)⁻¹, for a sketch K. Its rows are orthogonal, so nothing needs inverting."""
     energy = keys.square().sum(-1, keepdim=True)
-    return a - (a @ keys.mT) @ (keys / (energy + PLASTICITY * _floor(energy)))
+    return a - (a @ keys.mT) @ (keys / (energy + _floor(energy)))
 
 
 def compressed(a: Tensor, b: Tensor, keys: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,12 @@ A text is taken a passage at a time, so peak memory does not grow with it. Each 
 often where words are still missed. The lower layers, which cost most, run once for a masking; later rounds replay it.
 """
 
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from random import Random
 from typing import Any
 
@@ -18,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from memtool.backbones.diffusion_stack import Pass
 from memtool.data.episodes import Messages
 from memtool.errors import MemtoolError
-from memtool.fast_weights import FastWeights, detached
+from memtool.fast_weights import FastWeights
 from memtool.low_rank import Overlay
 from memtool.memdlm.config import MemDLMConfig
 from memtool.memdlm.denoiser import Denoiser, picked
@@ -32,8 +34,10 @@ PASSAGE_TOKENS = 768
 BATCH_TOKENS = 320
 REPLAYS = 1  # earlier maskings that are trained on for each fresh one
 KEPT_MASKINGS = 96
-CHECK_EVERY = 8  # rounds
-MISSED_WEIGHT = 6.0  # how much likelier a word is to be masked while it is missed
+CHECK_EVERY = 16  # rounds
+LEAST_NEED = 0.1  # how often a word that is known is masked, against one that is not
+SKETCHED_MASKINGS, SKETCHED_TOKENS = 20, 4096
+UNMASKED_WEIGHT = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +81,13 @@ class Writer:
 
         for number, (passage, views) in enumerate(zip(passages, probes, strict=True)):
             probe = list(self._batches(views))
-            held_before += self._test(before, probe)[0]
-            weights = self._fit(passage, probe, memory, partial(report, number))
-            memory = self._folded(memory, weights, self._inputs(memory, probe))
+            held_before += self._test(before, probe)
+            memory = self._fit(passage, probe, memory, partial(report, number))
             report(number, rounds)
         # Tested at the end, since a later passage may have cost an earlier one something.
         after = self.denoiser.plus(Overlay([memory]))
-        held = sum(self._test(after, list(self._batches(views)))[0] for views in probes[:-1])
-        held += self._test(after, probe)[0]
+        held = sum(self._test(after, self._batches(views)) for views in probes[:-1])
+        held += self._test(after, probe)
         tokens = sum(map(len, self.masker.sentences))
         return Written(memory, tokens, held / tokens, held_before / tokens)
 
@@ -92,33 +95,37 @@ class Writer:
         for group in _groups(views, lambda view: len(view.ids), BATCH_TOKENS):
             yield Batch(group, self.denoiser.lower([view.ids for view in group], [view.mask for view in group]))
 
-    def _test(self, denoiser: Denoiser, probe: Sequence[Batch]) -> tuple[int, set[tuple[Sentence, int]]]:
-        """How many masked tokens are the likeliest in their place, and the words that are missed."""
-        hits, missed = 0, set()
-        for batch in probe:
-            right = denoiser.by_token(lambda x, y: denoiser.head(x).argmax(-1) == y, *batch.outputs(denoiser)).tolist()
-            owners = [owner for view in batch.views for owner in view.owners]
-            hits += sum(right)
-            missed |= {owner for owner, hit in zip(owners, right, strict=True) if not hit}
-        return hits, missed
+    def _test(self, denoiser: Denoiser, probe: Iterable[Batch]) -> int:
+        """How many masked tokens are the likeliest in their place."""
 
-    def _inputs(self, memory: Tensors, probe: Sequence[Batch]) -> Tensors:
-        """For each site, a sketch of its inputs on this passage."""
+        def is_right(outputs: Tensor, targets: Tensor) -> Tensor:
+            return denoiser.head(outputs).argmax(-1) == targets
+
+        return sum(int(denoiser.by_token(is_right, *batch.outputs(denoiser)).sum()) for batch in probe)
+
+    def _inputs(self, denoiser: Denoiser, memory: Tensors, batches: Sequence[Batch]) -> Tensors:
+        """For each site, a sketch of its inputs on these maskings. Those at masks matter most."""
         seen: dict[str, list[Sequence[Tensor]]] = defaultdict(list)
-        watching = self.denoiser.plus(Overlay([memory], observer=lambda name, inputs: seen[name].append(inputs)))
-        for batch in probe:
-            batch.outputs(watching)
+        for batch in batches:
+            found: dict[str, Sequence[Tensor]] = {}
+            batch.outputs(denoiser.plus(Overlay([memory], 0.0, found.__setitem__)))
+            masked = torch.cat([view.mask for view in batch.views]).to(batch.state.hidden.device)
+            for name, inputs in found.items():
+                every_token = len(inputs) == 1 and len(inputs[0]) == len(masked)
+                seen[name].append(
+                    [inputs[0] * torch.where(masked, 1, UNMASKED_WEIGHT)[:, None]] if every_token else inputs
+                )
         sketches = {}
         for site in self.fast.sites:
             experts = [torch.cat(inputs).float() for inputs in zip(*seen.pop(site.name), strict=True)]
-            rows = pad_sequence([inputs / max(1, len(inputs)) ** 0.5 for inputs in experts], batch_first=True)
+            rows = pad_sequence([inputs[-SKETCHED_TOKENS:] for inputs in experts], batch_first=True)
             sketches[site.name] = sketch(rows if site.experts else rows[0], memory[f"{site.name}.K"].shape[-2])
         return sketches
 
     def _fit(
         self, passage: Sequence[Sentence], probe: Sequence[Batch], memory: Tensors, on_round: Callable[[int], None]
     ) -> Tensors:
-        """The fast weights that, on top of `memory`, give the passage back."""
+        """`memory` with the passage added."""
         config, earlier = self.config, {} if is_empty(memory) else memory
         weights = self.fast.fresh(self.generator, self.denoiser.stack.backbone.device)
         optimiser = torch.optim.Adam(weights.values(), betas=(0.9, 0.99))
@@ -130,29 +137,32 @@ class Writer:
         def adapted() -> Denoiser:
             return self.denoiser.plus(Overlay([earlier]), self.fast.overlay([effective()]))
 
-        def learn(batch: Batch) -> None:
+        def learn(batch: Batch) -> list[float]:
             with torch.enable_grad():
                 optimiser.zero_grad()
-                self.denoiser.cross_entropy(*batch.outputs(adapted())).mean().backward()
+                losses = self.denoiser.cross_entropy(*batch.outputs(adapted()))
+                losses.mean().backward()
             torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
             optimiser.step()
+            return losses.tolist()
 
         pool: deque[Batch] = deque(maxlen=KEPT_MASKINGS)
         need: dict[tuple[Sentence, int], float] = defaultdict(lambda: 1.0)
         for done in range(config.write_rounds):
             on_round(done)
-            if done % CHECK_EVERY == 0:
-                hits, missed = self._test(adapted(), probe)
-                if hits >= config.write_target * sum(map(len, passage)):
-                    break
-                for word in need.keys() | missed:
-                    need[word] = 1 + (need[word] - 1) / 2 + MISSED_WEIGHT * (word in missed)
+            if done % CHECK_EVERY == 0 and self._test(adapted(), probe) >= config.write_target * sum(map(len, passage)):
+                break
             optimiser.param_groups[0]["lr"] = config.write_learning_rate * min(1, 2 * (1 - done / config.write_rounds))
             for fresh in self._batches(self.masker.fresh(passage, need, self.rng)):
-                for batch in [fresh, *self.rng.sample(pool, min(REPLAYS, len(pool)))]:
+                owners = [owner for view in fresh.views for owner in view.owners]
+                for word, loss in dict(sorted(zip(owners, learn(fresh), strict=True), key=itemgetter(1))).items():
+                    need[word] += (LEAST_NEED + 1 - math.exp(-loss) - need[word]) / 3  # by its hardest token
+                for batch in self.rng.sample(pool, min(REPLAYS, len(pool))):
                     learn(batch)
                 pool.append(fresh)
-        return detached(effective())
+        if not pool:
+            return memory
+        return self._folded(memory, effective(), self._inputs(adapted(), memory, [*pool][-SKETCHED_MASKINGS:]))
 
     def _folded(self, memory: Tensors, weights: Tensors, inputs: Tensors) -> Tensors:
         result = {}

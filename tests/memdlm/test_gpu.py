@@ -1,11 +1,10 @@
-"""CUDA against the CPU. In bfloat16 the experts take the grouped kernel, which no CPU test reaches."""
+"""CUDA against the CPU."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import memtool
-from memtool.low_rank import _grouped
 from tests.memdlm import tiny
 from tests.tiny import random_ids
 
@@ -21,17 +20,6 @@ def test_logits_losses_and_gradients_equal_the_cpus(family, masked_lm):
     found = tiny.loss_and_gradients(gpu, tiny.examples(gpu), [1, 2, 3], checkpointing=True)
     for name, value in tiny.loss_and_gradients(cpu, tiny.examples(cpu), [1, 2, 3]).items():
         torch.testing.assert_close(found[name].cpu(), value, atol=1e-3 * float(value.abs().max()), rtol=0)
-
-
-def test_the_grouped_kernel_equals_a_loop_with_empty_and_odd_groups():
-    ends = torch.tensor([0, 5, 5, 38, 39, 39], dtype=torch.int32, device="cuda")
-    x, matrices = (torch.randn(shape, device="cuda").bfloat16().requires_grad_() for shape in ((39, 64), (6, 32, 64)))
-    results = []
-    for pair in (x, matrices), (x.float(), matrices.float()):
-        y = _grouped(*pair, ends).float()
-        results.append([y, *torch.autograd.grad(y.square().sum(), (x, matrices))])
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("family", ["masked-lm", "llada-moe", "llada2"])

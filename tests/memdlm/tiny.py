@@ -11,7 +11,15 @@ from tests.tiny import excite
 
 GOLDEN = Path(__file__).parent.parent / "golden" / "diffusion"
 FAMILIES = ["llada-moe", "llada2", "llada-8b", "dream"]
-SETTINGS = {"inner_learning_rate": 0.1, "lora_rank": 4, "lora_alpha": 8, "fast_rank": 4, "fast_alpha": 8, "memory_rank": 8, "write_rounds": 3}
+SETTINGS = {
+    "inner_learning_rate": 0.1,
+    "lora_rank": 4,
+    "lora_alpha": 8,
+    "fast_rank": 4,
+    "fast_alpha": 8,
+    "memory_rank": 8,
+    "write_rounds": 3,
+}
 _SHAPE = {
     "vocab_size": 272,
     "hidden_size": 32,
