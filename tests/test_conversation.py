@@ -26,6 +26,11 @@ def test_a_fact_is_saved_and_fifty_questions_change_nothing(model, tmp_path):
     assert 0 < len(later.history) < 100  # it went on past the window
 
 
+def test_the_first_fact_is_written_before_it_is_answered(model):
+    assert Conversation(model, **SHORT).say(TURNS[0]) == model.generate(TURNS[0], model.write(TURNS[0]), **SHORT)
+    assert Conversation(model, **SHORT).say(TURNS[0]) != model.generate(TURNS[0], **SHORT)
+
+
 @pytest.mark.parametrize("regime", ["state", "paper"])
 def test_interleaved_conversations_equal_separate_ones(model, regime):
     def new():

@@ -172,9 +172,17 @@ class DeltaMem(MemoryModel):
         in_paper, said = options.regime == "paper", history[-1].content
         if in_paper and options.beams > 1:
             raise MemtoolError("A chat in the paper's regime writes one reply as it goes, so it cannot search beams.")
-        stream: Stream = carry or Stream(self.network, [given.tensors])
+        self._check_length(len(chat.prompt(history[-1:])))  # before the time is spent on writing it
+
+        # Written first, so that the very first fact is already answered by a model that has a memory.
+        fact = statements(said) if remember and (self.network.recall or not in_paper) else ""
+        memory = self.write(fact, given, name=CHAT) if fact else memory
+        tensors = (memory if fact else given).tensors | ({STATES: given.tensors[STATES]} if in_paper else {})
+        if carry and carry.resting is not None and not torch.equal(carry.resting, self.network.resting([tensors])):
+            carry = None  # the layers were silent until now, and training never showed them a history read that way
+        stream: Stream = carry or Stream(self.network, [tensors])
         if carry and (remember or not in_paper):  # a read-only chat in the paper's regime keeps its own states
-            stream.use([given.tensors])
+            stream.use([tensors])
         if not carry and (earlier := chat.dialogue(history[:-1])[0]):
             stream.feed_rows([earlier + chat.reply_footer[1:]])  # these turns were written when they were new
         start = len(stream)
@@ -185,11 +193,8 @@ class DeltaMem(MemoryModel):
         (reply,) = decode(stream, [prompt], [budget], options, self._texts_to(on_text))
         if options.beams == 1:
             stream.feed_rows([reply[budget - 1 :] + chat.reply_footer], write=in_paper)
-
-        fact = statements(said) if remember and (self.network.recall or not in_paper) else ""
-        memory = self.write(fact, given, name=CHAT) if fact else memory
         if remember and in_paper:
-            tensors = (memory if fact else given).tensors | {STATES: torch.stack(stream.states, dim=1)[0]}
+            tensors = tensors | {STATES: torch.stack(stream.states, dim=1)[0]}
             memory = given.after(Source(CHAT, len(stream) - start), tensors)
         return Turn(chat.decode(reply), memory, stream if options.beams == 1 else None)
 

@@ -4,6 +4,7 @@ import torch
 import memtool
 from memtool.data.episodes import Message
 from memtool.deltamem.layer import DeltaLayer
+from memtool.deltamem.recall import state
 from memtool.deltamem.recall.state import CODE_WIDTH, Writer, codes, readout, state_shapes
 from memtool.deltamem.statements import statements
 from memtool.deltamem.windows import for_recall, sentence_numbers
@@ -113,6 +114,15 @@ def test_the_recall_state_reads_both_ways_and_prefers_the_newer_value():
     assert (following, after, before) == ([12], [12, 13], [10])
     memory = readout(written(first, [11, 40], keys[[1, 4]]))
     assert memory.tokens[memory.scores(keys[:3])[:, 0].argmax(-1)].tolist() == [11, 40, 13]
+
+
+def test_candidates_in_blocks_read_as_they_do_at_once(monkeypatch):
+    keys = torch.nn.functional.normalize(torch.randn(30, 256, generator=torch.Generator().manual_seed(0)), dim=-1)
+    tensors = written({n: torch.zeros(s) for n, s in state_shapes(256, 50, 1).items()}, [*range(30)], keys)
+    whole = readout(tensors).decoder
+    monkeypatch.setattr(state, "_CANDIDATE_BLOCK", 7)
+    torch.testing.assert_close(readout(tensors).decoder, whole)
+    assert state.Probes(keys[:-1], torch.arange(1, 30)).held_by(tensors) == 1
 
 
 def test_token_codes_are_nearly_orthogonal():

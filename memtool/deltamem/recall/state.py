@@ -5,6 +5,7 @@ the tokens before it. The last is how "Who owns billing?" finds a name that stoo
 fixed pseudo-random code, so the state's size does not depend on the backbone.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ RIDGE = 0.3
 INERTIA = 0.5
 _TOKEN_DECAY, _SENTENCE_DECAY = 0.95, 0.2
 _BLOCK, _REACH = 512, 64
+_CANDIDATE_BLOCK = 1024  # keeps a write's peak memory independent of how many tokens are distinct
 _PROBES = 256
 
 
@@ -64,15 +66,25 @@ class Readout(NamedTuple):
         return (queries @ self.state).unflatten(-1, (VALUES, CODE_WIDTH)) @ self.decoder
 
 
+def _decoders(tokens: Tensor) -> Iterator[Tensor]:
+    """[CODE_WIDTH, tokens], block by block: least squares from a value to its tokens, near exact below CODE_WIDTH."""
+    blocks = tokens.split(_CANDIDATE_BLOCK)
+    gram = torch.zeros(CODE_WIDTH, CODE_WIDTH, device=tokens.device)
+    for table in map(codes, blocks):
+        gram.addmm_(table.T, table)
+    for table in map(codes, blocks):
+        decoder = _solve(gram, table.T, 0.1)
+        yield decoder / (decoder * table.T).sum(0)
+
+
 def readout(tensors: Tensors) -> Readout | None:
     """None for a memory with nothing in it."""
     tokens = tensors["recall.counts"].nonzero()[:, 0]
     if not len(tokens):
         return None
-    counts, state, table = tensors["recall.counts"][tokens], tensors["recall.state"], codes(tokens)
-    decoder = _solve(table.T @ table, table.T, 0.1)  # least squares: nearly exact below CODE_WIDTH candidates
+    counts, state = tensors["recall.counts"][tokens], tensors["recall.state"]
     crowding = 1 + counts.sum() / len(state)  # reads shrink by about this much as the state fills
-    decoder = decoder * (crowding / (decoder * table.T).sum(0))
+    decoder = crowding * torch.cat([*_decoders(tokens)], dim=1)
     return Readout(tokens, counts, tensors["recall.profiles"][tokens] / counts[:, None], state, decoder)
 
 
@@ -94,10 +106,14 @@ class Probes:
 
     def held_by(self, tensors: Tensors) -> float:
         """The share of the sample for which the state alone ranks the true next token first."""
-        if (memory := readout(tensors)) is None or not len(self.keys):
+        tokens = tensors["recall.counts"].nonzero()[:, 0]
+        if not len(tokens) or not len(self.keys):
             return 0.0
-        following = self.keys @ memory.state[:, :CODE_WIDTH] @ memory.decoder
-        return (memory.tokens[following.argmax(-1)] == self.targets).float().mean().item()
+        following = self.keys @ tensors["recall.state"][:, :CODE_WIDTH]
+        best = [(following @ decoder).max(-1) for decoder in _decoders(tokens)]
+        block = torch.stack([each.values for each in best]).argmax(0)
+        chosen = block * _CANDIDATE_BLOCK + torch.stack([each.indices for each in best]).gather(0, block[None])[0]
+        return (tokens[chosen] == self.targets).float().mean().item()
 
 
 class Writer:
