@@ -82,7 +82,8 @@ def open_sites(model: Any) -> list[Site]:
     sites = []
     for index, layer in enumerate(layers):
         for inner, module in layer.named_modules():
-            name, forward = f"{prefix}.{index}.{inner}", None
+            name = f"{prefix}.{index}.{inner}"
+            forward: Callable[..., Any] | None = None
             if isinstance(module, nn.Linear | Conv1D):
                 kind: Any = "attention" if "attn" in inner or "attention" in inner else "feed_forward"
                 linear = isinstance(module, nn.Linear)  # GPT-2's kind stores its weight as [in, out]

@@ -86,7 +86,7 @@ def load_diffusion(checkpoint: Checkpoint, loading: Loading) -> DiffusionBackbon
     mask_id = next((id for id in (checkpoint.config.get("mask_token_id"), *candidates) if id is not None), None)
     if mask_id is None:
         raise MemtoolError(f"The tokenizer of {checkpoint.id} has no mask token. Choose another backbone.")
-    eos = checkpoint.config.get("eos_token_id")
+    eos: Any = checkpoint.config.get("eos_token_id")
     chat = ChatFormat(tokenizer, eos if isinstance(eos, list) else [eos])
     model = load_native(checkpoint, loading, attn_implementation=ATTENTION)
     return DiffusionBackbone(checkpoint, model, chat, family, mask_id)
@@ -107,7 +107,7 @@ def _mapped_weights(checkpoint: Checkpoint, family: Family) -> Tensors:
     """Views of the memory-mapped files, under native names. A tensor's bytes are read when it goes to its device."""
     index = _file(checkpoint, "model.safetensors.index.json", needed=False)
     shards = sorted(set(read_json(Path(index))["weight_map"].values())) if index else ["model.safetensors"]
-    weights = {}
+    weights: Tensors = {}
     for shard in shards:
         with safe_open(_file(checkpoint, shard), "pt") as stored:
             for key in stored.keys():  # noqa: SIM118

@@ -76,10 +76,13 @@ class MemDLMConfig(MethodConfig):
     fast_rank: int = option(32, "The rank of the fast weights, and of one write to a memory.", low=1)
     fast_alpha: float = option(64.0, "The fast weights are scaled by their alpha over their rank.", low=1e-6)
 
+    memory_layers: float | None = option(
+        None, "The share of layers that a memory reaches. By default 0.35 for a masked LM, else 0.1.", low=1e-6, high=1
+    )
     memory_rank: int = option(128, "The rank that a memory keeps over all its writes; a quarter for an expert.", low=1)
     write_target: float = option(0.98, "A write stops once this share of the text's tokens comes back.", low=0, high=1)
     write_rounds: int = option(56, "Or after so many fresh maskings of the text.", low=1)
-    write_learning_rate: float = option(0.003, "Adam's rate in a write.", low=0)
+    write_learning_rate: float = option(0.002, "Adam's rate in a write.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -49,6 +49,7 @@ def _resolved(config: MemDLMConfig, family: Family) -> MemDLMConfig:
         "lora_targets": ("attention", "feed_forward", "router")[: 2 + family.adapts_router],
         "reply_length": 0 if family.native else min(16, config.max_length // 2),
         "inner_learning_rate": 0.1 if family.native else 0.01,
+        "memory_layers": 0.1 if family.native else 0.35,
         "min_mask_ratio": 0.001 if family.native else 0.5,
     }
     return replace(config, **{name: value for name, value in defaults.items() if getattr(config, name) is None})
@@ -61,6 +62,14 @@ def _lora_sites(sites: Sequence[Site], config: MemDLMConfig) -> list[Site]:
     return chosen
 
 
+def _top(sites: Sequence[Site], share: float, config: MemDLMConfig, full: bool = False) -> FastWeights:
+    """Fast weights on the last `share` of n layers: from layer ⌊(1 − share) · n⌋, and on one at least."""
+    last = sites[-1].layer
+    first = min(int(round((1 - share) * (last + 1), 6)), last)
+    top = [site for site in sites if site.layer >= first and site.kind != "router"]
+    return FastWeights(choose_sites(top, config.fast_targets), config.fast_rank, config.fast_alpha, full)
+
+
 class MemDLM(MemoryModel):
     stream_is_final = False
     denoises = True
@@ -70,13 +79,11 @@ class MemDLM(MemoryModel):
         config = _resolved(config, backbone.family)
         super().__init__(backbone, config)
         stack, sites = Stack(backbone), open_sites(backbone.model)
-        cut = min(int(round((1 - config.fast_layers) * len(stack.layers), 6)), len(stack.layers) - 1)
-        top = [site for site in sites if site.layer >= cut and site.kind != "router"]
-        full = config.fast_form == "full"
-        self.fast = FastWeights(choose_sites(top, config.fast_targets), config.fast_rank, config.fast_alpha, full)
+        self.fast = _top(sites, config.fast_layers, config, full=config.fast_form == "full")
+        self.stored = _top(sites, config.memory_layers or config.fast_layers, config)
         self.lora = FastWeights(_lora_sites(sites, config), config.lora_rank, config.lora_alpha)
         self.weights = self.lora.fresh(torch.default_generator, backbone.device)
-        self.denoiser = Denoiser(stack, cut, (self.lora.overlay([self.weights]),))
+        self.denoiser = Denoiser(stack, self.fast.sites[0].layer, (self.lora.overlay([self.weights]),))
         self.encoder = Encoder(backbone, config.max_length, config.reply_length or 0)
 
     @classmethod
@@ -123,7 +130,7 @@ class MemDLM(MemoryModel):
         }
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
-        return stored_shapes(self.fast.sites, self.config.memory_rank)
+        return stored_shapes(self.stored.sites, self.config.memory_rank)
 
     def describe(self) -> dict[str, str]:
         def place(weights: FastWeights) -> str:
@@ -133,12 +140,14 @@ class MemDLM(MemoryModel):
 
         block = self.backbone.family.attention_block
         attention = f"causal between blocks of {block}" if block else "bidirectional"
-        return {"LoRA": place(self.lora), "Fast weights": place(self.fast), "Attention": attention}
+        places = {"LoRA": self.lora, "Fast weights": self.fast, "A write": self.stored}
+        return {label: place(weights) for label, weights in places.items()} | {"Attention": attention}
 
     # Memory and decoding
 
     def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
-        return Writer(self.denoiser, self.fast, self.config, content).write(tensors, progress)
+        denoiser = replace(self.denoiser, cut=self.stored.sites[0].layer)
+        return Writer(denoiser, self.stored, self.config, content).write(tensors, progress)
 
     def _logits(self, ids: Tensor, mask: Tensor, memories: list[Tensors]) -> Tensor:
         """Padding, on either side, is left out of the pass; its logits are zero."""
@@ -225,7 +234,9 @@ class MemDLM(MemoryModel):
         for example, other in zip(examples, others, strict=True):
             drawn = example.dialogues[: self.config.dialogues_per_step]
             for messages, dialogue in zip(example.episode.dialogues, drawn, strict=False):
-                sample = self._anchor(dialogue, torch.Generator().manual_seed(zlib.crc32(dialogue.ids.numpy())))
+                sample = self._anchor(
+                    dialogue, torch.Generator().manual_seed(zlib.crc32(dialogue.ids.numpy().tobytes()))
+                )
                 if not sample.anchor.any():
                     continue
                 wrong = self.encoder.dialogue(other.episode.context, messages) or dialogue

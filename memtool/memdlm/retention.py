@@ -12,7 +12,7 @@ from torch import Tensor
 
 from memtool.low_rank import Site
 
-SKETCH_PER_RANK = 4
+SKETCH_PER_RANK = 3
 
 
 def stored_shapes(sites: Sequence[Site], memory_rank: int) -> dict[str, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """Fits fast weights to a text until they give it back. The inner loop's two steps would store almost nothing.
 
 A text is taken a passage at a time, so peak memory does not grow with it. Each round masks the passage afresh, most
-often where words are still missed. The lower layers, which cost most, run once for a masking; later rounds replay it.
+often where words are still missed. The layers below the memory run once for a masking, which later rounds may replay.
 """
 
 import math
@@ -21,7 +21,7 @@ from memtool.backbones.diffusion_stack import Pass
 from memtool.data.episodes import Messages
 from memtool.errors import MemtoolError
 from memtool.fast_weights import FastWeights
-from memtool.low_rank import Overlay
+from memtool.low_rank import Observer, Overlay, Site
 from memtool.memdlm.config import MemDLMConfig
 from memtool.memdlm.denoiser import Denoiser, picked
 from memtool.memdlm.maskings import Masker, Sentence, View
@@ -32,11 +32,11 @@ from memtool.tensors import Tensors
 
 PASSAGE_TOKENS = 768
 BATCH_TOKENS = 320
-REPLAYS = 1  # earlier maskings that are trained on for each fresh one
+MOST_REPLAYS = 1  # earlier maskings that are trained on for each fresh one
 KEPT_MASKINGS = 96
 CHECK_EVERY = 16  # rounds
 LEAST_NEED = 0.1  # how often a word that is known is masked, against one that is not
-SKETCHED_MASKINGS, SKETCHED_TOKENS = 20, 4096
+SKETCHED_MASKINGS, SKETCHED_TOKENS = 20, 3072
 UNMASKED_WEIGHT = 0.3
 
 
@@ -48,6 +48,25 @@ class Batch:
     def outputs(self, denoiser: Denoiser) -> tuple[Tensor, Tensor]:
         masks = [view.mask for view in self.views]
         return denoiser.upper(self.state, masks), picked([view.ids for view in self.views], masks)
+
+
+class Inputs:
+    """What each site was given in the latest maskings, for its sketch."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, deque[list[Tensor]]] = defaultdict(lambda: deque(maxlen=SKETCHED_MASKINGS))
+
+    def note(self, batch: Batch, name: str, inputs: Sequence[Tensor]) -> None:
+        """Inputs at masks matter most. An expert's, which come sorted, and the last layer's are taken as they are."""
+        masked, kept = torch.cat([view.mask for view in batch.views]), [own.detach() for own in inputs]
+        if [len(own) for own in kept] == [len(masked)]:
+            kept = [kept[0] * torch.where(masked, 1, UNMASKED_WEIGHT).to(kept[0])[:, None]]
+        self._seen[name].append(kept)
+
+    def rows(self, site: Site) -> Tensor:
+        """[tokens, in], or [experts, tokens, in] with zeros where an expert had fewer."""
+        experts = [torch.cat(inputs)[-SKETCHED_TOKENS:].float() for inputs in zip(*self._seen[site.name], strict=True)]
+        return pad_sequence(experts, batch_first=True) if site.experts else experts[0]
 
 
 def _groups(items: Sequence[Any], size: Callable[[Any], int], limit: int) -> Iterator[Sequence[Any]]:
@@ -63,7 +82,7 @@ def _groups(items: Sequence[Any], size: Callable[[Any], int], limit: int) -> Ite
 
 class Writer:
     def __init__(self, denoiser: Denoiser, fast: FastWeights, config: MemDLMConfig, content: Messages | Tensor) -> None:
-        self.denoiser, self.fast, self.config = denoiser.frozen(), replace(fast, full=False), config
+        self.denoiser, self.fast, self.config = denoiser.frozen(), fast, config
         self.masker = Masker(denoiser.stack.backbone.chat, content)
         self.rng, self.generator = Random(0), torch.Generator().manual_seed(0)
         if not self.masker.sentences:
@@ -103,25 +122,6 @@ class Writer:
 
         return sum(int(denoiser.by_token(is_right, *batch.outputs(denoiser)).sum()) for batch in probe)
 
-    def _inputs(self, denoiser: Denoiser, memory: Tensors, batches: Sequence[Batch]) -> Tensors:
-        """For each site, a sketch of its inputs on these maskings. Those at masks matter most."""
-        seen: dict[str, list[Sequence[Tensor]]] = defaultdict(list)
-        for batch in batches:
-            found: dict[str, Sequence[Tensor]] = {}
-            batch.outputs(denoiser.plus(Overlay([memory], 0.0, found.__setitem__)))
-            masked = torch.cat([view.mask for view in batch.views]).to(batch.state.hidden.device)
-            for name, inputs in found.items():
-                every_token = len(inputs) == 1 and len(inputs[0]) == len(masked)
-                seen[name].append(
-                    [inputs[0] * torch.where(masked, 1, UNMASKED_WEIGHT)[:, None]] if every_token else inputs
-                )
-        sketches = {}
-        for site in self.fast.sites:
-            experts = [torch.cat(inputs).float() for inputs in zip(*seen.pop(site.name), strict=True)]
-            rows = pad_sequence([inputs[-SKETCHED_TOKENS:] for inputs in experts], batch_first=True)
-            sketches[site.name] = sketch(rows if site.experts else rows[0], memory[f"{site.name}.K"].shape[-2])
-        return sketches
-
     def _fit(
         self, passage: Sequence[Sentence], probe: Sequence[Batch], memory: Tensors, on_round: Callable[[int], None]
     ) -> Tensors:
@@ -134,18 +134,21 @@ class Writer:
             names = [site.name for site in self.fast.sites if earlier]
             return weights | {f"{name}.A": damped(weights[f"{name}.A"], earlier[f"{name}.K"]) for name in names}
 
-        def adapted() -> Denoiser:
-            return self.denoiser.plus(Overlay([earlier]), self.fast.overlay([effective()]))
+        def adapted(observer: Observer | None = None) -> Denoiser:
+            return self.denoiser.plus(Overlay([earlier]), replace(self.fast.overlay([effective()]), observer=observer))
 
-        def learn(batch: Batch) -> list[float]:
+        def learn(batch: Batch, observer: Observer | None = None) -> list[float]:
             with torch.enable_grad():
                 optimiser.zero_grad()
-                losses = self.denoiser.cross_entropy(*batch.outputs(adapted()))
+                losses = self.denoiser.cross_entropy(*batch.outputs(adapted(observer)))
                 losses.mean().backward()
             torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
             optimiser.step()
             return losses.tolist()
 
+        # A replay pays only where the layers that it skips cost several times those that it runs.
+        cut, seen = self.denoiser.cut, Inputs()
+        replays = min(MOST_REPLAYS, cut // (4 * (len(self.denoiser.stack.layers) - cut)))
         pool: deque[Batch] = deque(maxlen=KEPT_MASKINGS)
         need: dict[tuple[Sentence, int], float] = defaultdict(lambda: 1.0)
         for done in range(config.write_rounds):
@@ -155,20 +158,20 @@ class Writer:
             optimiser.param_groups[0]["lr"] = config.write_learning_rate * min(1, 2 * (1 - done / config.write_rounds))
             for fresh in self._batches(self.masker.fresh(passage, need, self.rng)):
                 owners = [owner for view in fresh.views for owner in view.owners]
-                for word, loss in dict(sorted(zip(owners, learn(fresh), strict=True), key=itemgetter(1))).items():
+                losses = learn(fresh, partial(seen.note, fresh))
+                for word, loss in dict(sorted(zip(owners, losses, strict=True), key=itemgetter(1))).items():
                     need[word] += (LEAST_NEED + 1 - math.exp(-loss) - need[word]) / 3  # by its hardest token
-                for batch in self.rng.sample(pool, min(REPLAYS, len(pool))):
+                for batch in self.rng.sample(pool, min(replays, len(pool))):
                     learn(batch)
                 pool.append(fresh)
-        if not pool:
-            return memory
-        return self._folded(memory, effective(), self._inputs(adapted(), memory, [*pool][-SKETCHED_MASKINGS:]))
+        return self._folded(memory, effective(), seen) if pool else memory
 
-    def _folded(self, memory: Tensors, weights: Tensors, inputs: Tensors) -> Tensors:
-        result = {}
-        for name, own in inputs.items():
+    def _folded(self, memory: Tensors, weights: Tensors, seen: Inputs) -> Tensors:
+        result: Tensors = {}
+        for site in self.fast.sites:
+            name = site.name
             a, b, keys = (memory[f"{name}.{letter}"] for letter in "ABK")
-            keys = sketch(torch.cat([keys, own], dim=-2), keys.shape[-2])
+            keys = sketch(torch.cat([keys, seen.rows(site)], dim=-2), keys.shape[-2])
             both_a = torch.cat([a, weights[f"{name}.A"] * self.fast.alpha / self.fast.rank], dim=-2)
             a, b = compressed(both_a, torch.cat([b, weights[f"{name}.B"]], dim=-1), keys, a.shape[-2])
             result |= {f"{name}.A": a, f"{name}.B": b, f"{name}.K": keys}

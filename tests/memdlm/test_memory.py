@@ -20,7 +20,16 @@ def roomy(tmp_path_factory):
     folder = tiny.build_backbone(
         tmp_path_factory.mktemp("roomy"), "bert", hidden_size=96, intermediate_size=192, num_hidden_layers=2
     )
-    return tiny.attach(folder, fast_rank=16, fast_alpha=32, memory_rank=32, write_rounds=200, write_target=1.0)
+    return tiny.attach(
+        folder,
+        fast_rank=16,
+        fast_alpha=32,
+        memory_rank=32,
+        memory_layers=1.0,
+        write_rounds=300,
+        write_learning_rate=0.003,
+        write_target=1.0,
+    )
 
 
 def held(model, text, memory):
