@@ -67,7 +67,9 @@ def _list_tasks() -> None:
 
 
 def report(result: Result) -> None:
-    terminal.show(f"{result.task} ({result.data}): {result.questions:,} questions on {result.contexts:,} contexts")
+    counts = {"question": result.questions, "context": result.contexts}
+    sample = " on ".join(f"{count:,} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
+    terminal.show(f"{result.task} ({result.data}): {sample}")
     terminal.show(f"{result.method} on {result.backbone}, {result.settings['dtype']}, {result.machine}")
     terminal.show(f"{result.protocol}\n")
     scale = "in percent, " * all(score.unit for score in result.scores)

@@ -134,7 +134,7 @@ def _machine(backbone: Backbone, processes: Processes) -> str:
 def _cautions(outcome: Outcome, config: EvalConfig, stored: Adapter, backbone: Backbone) -> list[str]:
     window = config.window or backbone.context_window
     notes = [
-        f"{cost.condition}: {cost.clipped:,} prompts were clipped to fit {window:,} tokens (--window), "
+        f"{cost.condition}: clipped {cost.clipped:,} of the prompts to fit {window:,} tokens (--window), "
         f"by {cost.tokens_dropped:,.0f} tokens on average."
         for cost in outcome.costs
         if cost.clipped

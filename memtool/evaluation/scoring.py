@@ -56,8 +56,12 @@ def compare(rows: Sequence[Measured], group: str = "", length: int | None = None
     scores = []
     for name, control in pairs:
         values = [scale * (row.values[name] - (row.values[control] if control else 0)) for row in rows]
-        estimate = mean_interval(values, [row.context for row in rows])
-        scores.append(Score(rows[0].metric, name, *estimate, len(rows), group, length, control, unit))
+        value, low, high = mean_interval(values, [row.context for row in rows])
+        if unit and set(values) in ({0}, {100}, {-100}):
+            # Resampling would claim certainty. This is Clopper and Pearson's bound on how often another value occurs.
+            other = 1 - 0.025 ** (1 / len(rows))
+            low, high = value - other * (value + (100 if control else 0)), value + other * (100 - value)
+        scores.append(Score(rows[0].metric, name, value, low, high, len(rows), group, length, control, unit))
     return scores
 
 

@@ -110,3 +110,8 @@ def test_differences_are_paired():
         pytest.approx(10),
     )
     assert [(score.group, score.count) for score in scores[::3]] == [("", 16), ("a", 8), ("b", 8)]
+
+
+def test_no_hit_in_thirty_is_not_certainly_zero():
+    never, always, _ = summarise([Measured("leak", {"wrong": 0, "memory": 1}, "c")] * 30, ["leak"])
+    assert (never.text(), always.text()) == ("0.0 (0.0 to 11.6)", "100.0 (88.4 to 100.0)")

@@ -135,7 +135,7 @@ def test_clipping_is_counted_and_spares_the_memory(run, tmp_path, asked, written
     longest = max((prompt for _, prompt, _, _ in asked), key=len)
     assert 180 < len(longest) <= 200 - 6
     assert context.tokens_dropped > 1009 - 200
-    assert "context: 1 prompts were clipped" in result.notes[0]
+    assert "context: clipped 1 of the prompts" in result.notes[0]
     with pytest.raises(MemtoolError, match="Lower --max-new-tokens"):
         run("qa", data=str(tmp_path / "long.jsonl"), conditions="none", window=20)
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import random
 import sys
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import numpy as np
 
@@ -24,6 +22,7 @@ from memtool.evaluation.scoring import cost_of
 from memtool.evaluation.tasks.base import Outcome, Task
 
 _ERROR_RESAMPLES = 1000
+_LM_EVAL_SEED = 1234  # so that seed 0 gives the data and shots of its own command
 
 
 class Harness(Task):
@@ -73,15 +72,12 @@ class Harness(Task):
         own = [Path(tasks.__file__).parent / self.folder] * needs_own
         return tasks.TaskManager(include_path=[*own, *self._folders], include_defaults=False, metadata=metadata)
 
-    def _load(self, length: int | None, metadata: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _load(self, length: int | None, metadata: dict[str, Any]) -> dict[str, Any]:
         """Tasks that make or shuffle their data do so from the global generators."""
         random.seed(self.config.seed)
-        np.random.seed((1234 + self.config.seed) % 2**32)  # at seed 0, both are as in lm-eval
+        np.random.seed((_LM_EVAL_SEED + self.config.seed) % 2**32)
         with _explained(self.data_name):
-            manager = self._manager(metadata | self.metadata(length))
-            loaded = manager.load(list(self.names))
-        inner = {name for children in loaded["group_map"].values() for name in children}
-        return manager, [each for name, each in (loaded["groups"] | loaded["tasks"]).items() if name not in inner]
+            return self._manager(metadata | self.metadata(length)).load(list(self.names))
 
     def run(self, bench: Bench) -> Outcome:
         from memtool.evaluation.harness_model import MemtoolLM
@@ -90,9 +86,9 @@ class Harness(Task):
         scores, predictions = list[Score](), list[dict[str, Any]]()
         for length in self.lengths:
             with _saved_tokenizer(bench) as folder:
-                manager, tasks = self._first or self._load(length, {"tokenizer": folder})
+                loaded = self._first or self._load(length, {"tokenizer": folder})
             self._first = None
-            reports = {name: self._evaluate(model, manager, tasks) for name, model in models.items()}
+            reports = {name: self._evaluate(model, loaded) for name, model in models.items()}
             scores += scores_of(reports, length)
             predictions += predictions_of(reports, length)
         scores.sort(key=lambda score: (score.metric, score.group))
@@ -100,17 +96,13 @@ class Harness(Task):
         costs = [cost_of(name, model.records) for name, model in models.items()]
         return Outcome(documents, documents, scores, costs, predictions)
 
-    def _evaluate(self, model: Any, manager: Any, tasks: list[Any]) -> Report:
-        # lm-eval gives its report to local rank 0 alone, and here every process has made a whole one.
-        with _explained(self.data_name), patch.dict(os.environ, LOCAL_RANK="0"):
-            return self.lm_eval.simple_evaluate(
-                model,
-                tasks=tasks,
-                task_manager=manager,
-                limit=self.config.limit,
-                apply_chat_template=self.chat,
-                bootstrap_iters=_ERROR_RESAMPLES,
-            )
+    def _evaluate(self, model: Any, loaded: dict[str, Any]) -> Report:
+        for task in loaded["tasks"].values():  # every condition meets the same shots
+            task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0)
+            task.set_fewshot_seed(seed=_LM_EVAL_SEED + self.config.seed)
+        options = {"apply_chat_template": self.chat, "fewshot_as_multiturn": True, "bootstrap_iters": _ERROR_RESAMPLES}
+        with _explained(self.data_name):
+            return self.lm_eval.evaluate(model, loaded, limit=self.config.limit, **options)
 
 
 @contextmanager
