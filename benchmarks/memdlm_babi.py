@@ -69,9 +69,10 @@ def compare(arguments, episodes):
                 settings = {"data": arguments.train, "steps": arguments.steps, "inner_steps": METHODS[method]}
                 settings["validation_episodes"] = 0
                 memtool.train("memdlm", recipe="memdlm-babi", output=folder, seed=seed, force=True, **settings)
-            model = memtool.load(folder)
+            model = None
             for tokens, count in sizes.items():
                 if (key := f"{condition}/{seed}/{tokens}/{count}") not in own:
+                    model = model or memtool.load(folder)
                     own[key] = accuracy(model, shuffled[:count], tokens, adapt)
                     kept.write_text(json.dumps(own, indent=1))
         scores |= own
@@ -119,10 +120,10 @@ def main():
     one.add_argument("adapter")
     several.add_argument("train")
     several.add_argument("folder", type=Path)
-    several.add_argument("--steps", type=int, default=40)
+    several.add_argument("--steps", type=int, default=30)
     several.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     several.add_argument("--lengths", type=int, nargs="+", default=[0, 128, 256], help="tokens; 0 adds no filler")
-    several.add_argument("--questions", type=int, nargs="+", default=[30, 12, 12], help="for each length")
+    several.add_argument("--questions", type=int, nargs="+", default=[30, 10, 10], help="for each length")
     several.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     arguments.run(arguments, read_episodes([arguments.test])[0])

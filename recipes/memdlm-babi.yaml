@@ -3,4 +3,4 @@
 extends: memdlm-cpu
 reply_length: 4
 min_mask_ratio: 0.75
-steps: 100
+steps: 60

@@ -81,7 +81,7 @@ class MemDLMConfig(MethodConfig):
     )
     memory_rank: int = option(128, "The rank that a memory keeps over all its writes; a quarter for an expert.", low=1)
     write_target: float = option(0.98, "A write stops once this share of the text's tokens comes back.", low=0, high=1)
-    write_rounds: int = option(56, "Or after so many fresh maskings of the text.", low=1)
+    write_rounds: int = option(48, "Or after so many fresh maskings of the text.", low=1)
     write_learning_rate: float = option(0.002, "Adam's rate in a write.", low=0)
 
     def __post_init__(self) -> None:
