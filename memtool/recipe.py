@@ -37,7 +37,7 @@ def _read(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
         values, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise MemtoolError(f"Cannot read the recipe {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict):
+    if tree is None or not isinstance(values, dict):
         raise MemtoolError(f"The recipe {path} should hold `setting: value` lines.")
     names = [key.value.replace("-", "_") for key, _ in tree.value]
     if twice := [name for name in names if names.count(name) > 1]:

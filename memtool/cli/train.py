@@ -35,7 +35,12 @@ def command(config: type[MethodConfig]) -> Callable:
 
         try:
             with terminal.progress() as progress:
-                options = {"adapter": adapter, "recipe": recipe, "resume": resume, "force": force} | flags
+                options: dict[str, Any] = {
+                    "adapter": adapter,
+                    "recipe": recipe,
+                    "resume": resume,
+                    "force": force,
+                } | flags
                 model = run.train(config.method, backbone, output=output, progress=progress, **options)
         except KeyboardInterrupt:
             if last := checkpoints.latest(output):

@@ -19,7 +19,7 @@ class OpenMessage(NamedTuple):
     """Under per-message writes, what has come of a message that has not ended yet."""
 
     total: Tensor  # [batch, width], the sum of its x
-    count: Tensor  # [batch]
+    tokens: Tensor  # [batch]
 
 
 class Step(NamedTuple):
@@ -87,7 +87,7 @@ class DeltaLayer(nn.Module):
         total, count = members @ x.float(), members.sum(2)
         if begun is not None:
             total = total + (slots == 0)[:, None] * begun.total[:, None]
-            count = count + (slots == 0) * begun.count[:, None]
+            count = count + (slots == 0) * begun.tokens[:, None]
         ended = ends.sum(1, keepdim=True)
         _, k, v, beta = self._project(total / count.clamp(min=1)[..., None], (slots < ended) & (count > 0))
 

@@ -178,7 +178,7 @@ class DeltaMem(MemoryModel):
         fact = statements(said) if remember and (self.network.recall or not in_paper) else ""
         memory = self.write(fact, given, name=CHAT) if fact else memory
         tensors = (memory if fact else given).tensors | ({STATES: given.tensors[STATES]} if in_paper else {})
-        if carry and carry.resting is not None and not torch.equal(carry.resting, self.network.resting([tensors])):
+        if carry and (resting := self.network.resting([tensors])) is not None and not carry.resting.equal(resting):
             carry = None  # the layers were silent until now, and training never showed them a history read that way
         stream: Stream = carry or Stream(self.network, [tensors])
         if carry and (remember or not in_paper):  # a read-only chat in the paper's regime keeps its own states

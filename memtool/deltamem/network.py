@@ -81,8 +81,8 @@ class Network(nn.Module):
         return layer
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {STATES: (len(self.layers), self.config.state_heads, self.config.rank, self.config.rank)}
-        shapes[GATES] = (len(self.layers), 2)
+        layers, rank = len(self.layers), self.config.rank
+        shapes: dict[str, tuple[int, ...]] = {STATES: (layers, self.config.state_heads, rank, rank), GATES: (layers, 2)}
         return shapes | (state_shapes(self.recall.width, self.vocab, PROFILE_WIDTH) if self.recall else {})
 
     def states(self, memories: Sequence[Tensors]) -> list[Tensor]:

@@ -59,7 +59,7 @@ def _config(path: Path) -> DeltaMemConfig:
 def rename(theirs: Tensors, config: DeltaMemConfig, what: str) -> Tensors:
     """Their tensors under our names, in fp32. Output maps that are not in use are stored as zeros, and are left out."""
     numbers = sorted({int(match[1]) for key in theirs if (match := _KEY.match(key))})
-    size, ours, shapes = config.state_heads * (config.rank or 0), {}, {}
+    size, ours, shapes = config.state_heads * (config.rank or 0), {}, dict[str, tuple[int, ...]]()
     width = next((tensor.shape[-1] for key, tensor in theirs.items() if key.endswith(_INPUT_MAPS)), 0)
     for number in numbers:
         prefix = f"model.layers.{number}.self_attn."

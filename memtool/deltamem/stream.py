@@ -106,5 +106,5 @@ class Stream:
         self.readouts = [self.readouts[row] for row in rows]
         if self.open_messages:
             self.open_messages = [
-                each and OpenMessage(each.total[index], each.count[index]) for each in self.open_messages
+                each and OpenMessage(each.total[index], each.tokens[index]) for each in self.open_messages
             ]
