@@ -1,0 +1,84 @@
+"""The documented commands, and the package as someone else installs it."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from memtool import recipe
+
+ROOT = Path(__file__).parent.parent
+QUICK = ["--steps", "2", "--batch-size", "1", "--calibration-tokens", "96", "--validation-episodes", "2"]
+OPTIONAL = ["bitsandbytes", "bm25s", "datasets", "lm_eval", "matplotlib", "nltk", "pandas", "pyarrow", "tensorboard"]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readmes_commands_and_the_python_pages_run_on_a_tiny_model(cli, backbone):
+    shutil.copytree(ROOT / "examples", "examples")
+    lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
+    commands = [words[1:] for words in lines if words[:1] == ["memtool"]]
+    assert {"train", "write-memory", "chat"} <= {command[0] for command in commands}
+    for command in commands:
+        tiny = ["--backbone", backbone, *QUICK] if command[0] == "train" else []
+        result = cli(*command, *tiny, *["--max-new-tokens", 4] * (command[0] == "chat"), stdin="Hello?\n")
+        assert result.code == 0 and result.out, (command, result.err)
+    for code in blocks("README.md", "python") + blocks("docs/python.md", "python"):
+        exec(code, {})
+    assert Path("lisbon.pt").exists()
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    ]
+    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_elsewhere_it_runs_the_main_job_without_the_optional_packages(source, backbone, tmp_path):
+    pytest.importorskip("hatchling")
+    pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, ROOT], check=True)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    package = next(tmp_path.glob("memtool_llm-*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "site", package], check=True)
+    assert len(list((tmp_path / "site/memtool/recipes").iterdir())) == len(recipe.shipped())
+
+    (tmp_path / "notes.md").write_text("The code is 4417.")
+    commands = [
+        ["train", "deltamem", "--recipe", "deltamem-laptop", "--backbone", str(backbone), *QUICK],
+        ["write-memory", "notes.md"],
+        ["chat", "--memory", "state.pt", "-p", "Code?", "--json", "--max-new-tokens", "4"],
+    ]
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({OPTIONAL}))  # importing any of them now fails
+from memtool.cli import main
+assert main.__file__.startswith({str(tmp_path)!r})
+for command in {commands}:
+    try:
+        main.main(command)
+    except SystemExit as stop:
+        assert not stop.code, stop.code
+"""
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and '{"prompt": "Code?"' in done.stdout, done.stderr
+    assert "needs the 'plot' extra" in done.stderr
