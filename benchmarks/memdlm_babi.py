@@ -105,7 +105,7 @@ def plot(arguments):
         if name != "loss":
             axes.fill_between(steps, list(map(min, by_step)), list(map(max, by_step)), color=colour, alpha=0.15)
     axes.set(xlabel="step", ylabel="loss per reply token, mean of the last 5 steps", yscale="log")
-    axes.set_title(f"bAbI on ModernBERT-base: mean and range of {len(arguments.seeds)} seeds")
+    axes.set_title(f"bAbI on ModernBERT-base: mean and range over the seeds {arguments.seeds}")
     axes.legend()
     figure.savefig(arguments.plot, dpi=110)
 
