@@ -116,6 +116,14 @@ def test_the_recall_state_reads_both_ways_and_prefers_the_newer_value():
     assert memory.tokens[memory.scores(keys[:3])[:, 0].argmax(-1)].tolist() == [11, 40, 13]
 
 
+def test_a_full_state_does_not_shout_its_common_tokens():
+    keys = torch.nn.functional.normalize(torch.randn(2, 64, generator=torch.Generator().manual_seed(0)), dim=-1)
+    tensors = written(
+        {n: torch.zeros(s) for n, s in state_shapes(64, 50, 1).items()}, [3, 4] * 2000, keys.repeat(2000, 1)
+    )
+    assert 0.9 < readout(tensors).scores(keys[0])[0, 1] < 1.6
+
+
 def test_candidates_in_blocks_read_as_they_do_at_once(monkeypatch):
     keys = torch.nn.functional.normalize(torch.randn(30, 256, generator=torch.Generator().manual_seed(0)), dim=-1)
     tensors = written({n: torch.zeros(s) for n, s in state_shapes(256, 50, 1).items()}, [*range(30)], keys)

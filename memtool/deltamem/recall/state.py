@@ -83,7 +83,8 @@ def readout(tensors: Tensors) -> Readout | None:
     if not len(tokens):
         return None
     counts, state = tensors["recall.counts"][tokens], tensors["recall.state"]
-    crowding = 1 + counts.sum() / len(state)  # reads shrink by about this much as the state fills
+    # Reads of rare tokens shrink as the state fills. Making up for much of that lets common ones drown a reply.
+    crowding = (1 + counts.sum() / len(state)).clamp(max=1.5)
     decoder = crowding * torch.cat([*_decoders(tokens)], dim=1)
     return Readout(tokens, counts, tensors["recall.profiles"][tokens] / counts[:, None], state, decoder)
 
