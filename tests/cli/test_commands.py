@@ -143,7 +143,7 @@ def test_slash_commands(here):
 def test_ctrl_c_during_a_reply_drops_the_turn(here, monkeypatch):
     here("write-memory", "notes.md")
     before = Path("state.pt").read_bytes()
-    monkeypatch.setattr(terminal, "show", lambda text, end="\n": end or signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(terminal, "show", lambda text, end="\n": end or signal.default_int_handler(signal.SIGINT, None))
     result = here("chat", "--memory", "state.pt", stdin="I am Ann.\n")
     assert result.code == 130 and "dropped" in result.err and Path("state.pt").read_bytes() == before
 
