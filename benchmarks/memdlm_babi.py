@@ -14,10 +14,9 @@ from pathlib import Path
 from random import Random
 
 import memtool
-from memtool.data.episodes import Message
+from memtool.data.episodes import Message, with_context
 from memtool.data.generated.values import capitalised, choose, fill, table
 from memtool.data.reader import read_episodes
-from memtool.memdlm.examples import with_context
 
 METHODS = {"MDLM": 0, "MemDLM": 2}  # inner steps
 CONDITIONS = {"MDLM": ("MDLM", False), "MemDLM": ("MemDLM", False), "MemDLM, adapting": ("MemDLM", True)}
