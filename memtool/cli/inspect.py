@@ -26,7 +26,7 @@ def inspect(
     from memtool import recipe
 
     path = Path(name).expanduser()
-    if path.suffix in (".yaml", ".yml") or (name in recipe.shipped() and not path.exists()):
+    if path.suffix.lower() in (".yaml", ".yml") or (name in recipe.shipped() and not path.exists()):
         terminal.show_fields({"Recipe": recipe.find(name), **_plain(recipe.resolve(None, name, {}))})
     elif path.is_file():
         _memory(path, adapter)
