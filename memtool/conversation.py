@@ -36,7 +36,7 @@ class Conversation:
         self.path = None if memory is None or isinstance(memory, Memory) else Path(memory).expanduser()
         self.memory = model.checked(memory) if isinstance(memory, Memory) else model.empty_memory()
         if self.path and (read_only or self.path.exists()):
-            self.memory = model.load_memory(self.path)
+            self._load(self.path)
 
     def create_file(self) -> bool:
         """Create the memory's file now, not at the first write. Returns whether it was missing."""
@@ -101,8 +101,12 @@ class Conversation:
             return
         with locked(self.path):
             if self.path.exists() and _version(self.path) != self._file_version:
-                self.memory, self._file_version = self.model.load_memory(self.path), _version(self.path)
+                self._load(self.path)
             yield
+
+    def _load(self, path: Path) -> None:
+        version = _version(path) if path.exists() else None  # first, so that a save meanwhile is not missed
+        self.memory, self._file_version = self.model.load_memory(path), version
 
     def _keep(self, memory: Memory) -> None:
         if self.path:

@@ -4,6 +4,7 @@ import io
 import json
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -132,7 +133,7 @@ def _talk(conversation: "Conversation", as_json: bool) -> None:
                 if not slash.run(conversation, text):
                     break
             elif text:
-                _reply(conversation.model, text, lambda on_text, said=text: conversation.say(said, on_text), as_json)  # type: ignore[misc]
+                _reply(conversation.model, text, partial(conversation.say, text), as_json)
         except KeyboardInterrupt:
             terminal.note("Interrupted. That turn was dropped.")
             if not typing:

@@ -103,15 +103,19 @@ class DeltaMem(MemoryModel):
             self.backbone.chat, [*map(windows.for_recall, turns)] if self.network.recall else turns
         )
 
-    def _windows(self, content: windows.Window | Tensor) -> list[windows.Window]:
-        chat, limit = self.backbone.chat, min(self.config.write_window, self.backbone.context_window)
-        if isinstance(content, Tensor):
-            return list(windows.token_windows(chat, content[0].tolist(), limit))
-        return list(windows.cut(content, limit, chat.bos_id))
+    @property
+    def _window_limit(self) -> int:
+        return min(self.config.write_window, self.backbone.context_window)
+
+    def _windows(self, whole: windows.Window) -> list[windows.Window]:
+        return list(windows.cut(whole, self._window_limit, self.backbone.chat.bos_id))
 
     @torch.no_grad()
     def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
-        cut = self._windows(content if isinstance(content, Tensor) else self._tokens(content))
+        if isinstance(content, Tensor):
+            cut = list(windows.token_windows(self.backbone.chat, content[0].tolist(), self._window_limit))
+        else:
+            cut = self._windows(self._tokens(content))
         total = sum(map(len, cut))
 
         def steps() -> Iterator[list[windows.Window]]:
