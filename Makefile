@@ -1,24 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+DEMO ?= demo
 OLDEST := .venv/oldest
 QUESTIONS := -p "What is my cat called?" -p "Who looks after the greenhouse?" -p "What is the code for the bike lock?" \
 	-p "When is the ferry?"
 
 .PHONY: demo install test test-oldest lint
 
-demo: .venv/.installed demo/adapter/memtool.json
-	rm -f demo/state.pt
+demo: .venv/.installed $(DEMO)/adapter/memtool.json
+	rm -f $(DEMO)/state.pt
 	@cat examples/notes.md
-	$(BIN)/memtool write-memory examples/notes.md --adapter demo/adapter --memory demo/state.pt
+	$(BIN)/memtool write-memory examples/notes.md --adapter $(DEMO)/adapter --memory $(DEMO)/state.pt
 	@echo "\nWithout memory:"
-	@$(BIN)/memtool chat --adapter demo/adapter --json --max-new-tokens 24 $(QUESTIONS)
+	@$(BIN)/memtool chat --adapter $(DEMO)/adapter --json --max-new-tokens 24 $(QUESTIONS)
 	@echo "\nWith the memory, in a new process, and the note out of the prompt:"
-	@$(BIN)/memtool chat --memory demo/state.pt --json --max-new-tokens 24 $(QUESTIONS)
+	@$(BIN)/memtool chat --memory $(DEMO)/state.pt --json --max-new-tokens 24 $(QUESTIONS)
 
-demo/adapter/memtool.json: | .venv/.installed
-	$(BIN)/memtool train deltamem --backbone HuggingFaceTB/SmolLM2-135M-Instruct -o demo/adapter \
-		$(if $(wildcard demo/adapter/checkpoint-*),--resume)
+$(DEMO)/adapter/memtool.json: | .venv/.installed
+	$(BIN)/memtool train deltamem --backbone HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)/adapter \
+		$(if $(wildcard $(DEMO)/adapter/checkpoint-*),--resume)
 
 install: .venv/.installed
 

@@ -1,11 +1,16 @@
-"""Random backbones at real shapes, and fair timing. Each script runs from the repository's root."""
+"""Random backbones at real shapes, and fair timing."""
 
-import argparse
 import copy
+import ctypes
 import statistics
+import threading
 import time
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import torch
 import transformers
 
@@ -13,6 +18,7 @@ from memtool.backbones.loading import Backbone, Checkpoint, choose_device, choos
 from memtool.data.chat_format import ChatFormat
 from memtool.deltamem.config import DeltaMemConfig
 from memtool.deltamem.model import DeltaMem
+from memtool.evaluation.filler import Filler
 from memtool.settings import Loading
 
 _FIELDS = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size")
@@ -22,31 +28,42 @@ SHAPES = {
     "llada-moe": ("qwen3_moe", 16, 2048, 8192, 16, 16, 128, 157184),
     "qwen3-4b": ("qwen3", 36, 2560, 9728, 32, 8, 128, 151936),
 }
+_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1024, "norm_topk_prob": False}
 _BYTE_TOKENIZER = Path(__file__).parent.parent / "tests/golden/deltamem/backbone"
+_PATIENCE = 20  # seconds after which no further round starts
 
 
-def parser(description):
-    arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    arguments.add_argument(
-        "--shape", choices=SHAPES, default="qwen3-4b" if torch.cuda.is_available() else "smollm2-135m"
+def sizes(arguments, small, *large):
+    return [small] if arguments.small else [small, *large]
+
+
+@cache
+def _prose():
+    return " ".join(Filler((), 0).pieces)
+
+
+@cache
+def _tokenizer():
+    """Trained on the spot, so that a word has about as many tokens as under a real one."""
+    return transformers.AutoTokenizer.from_pretrained(_BYTE_TOKENIZER).train_new_from_iterator(
+        [_prose()], 2000, show_progress=False
     )
-    arguments.add_argument("--dtype")
-    arguments.add_argument("--repeats", type=int, default=3)
-    return arguments
 
 
-def random_backbone(arguments, **changes):
-    loading = Loading(dtype=arguments.dtype)
-    shape = dict(zip(_FIELDS, SHAPES[arguments.shape], strict=True))
+def prose(backbone, tokens):
+    return backbone.chat.decode(backbone.chat.plain(_prose())[:tokens])
+
+
+def random_backbone(arguments, gpu_shape="qwen3-4b", **changes):
+    loading, name = Loading(dtype=arguments.dtype), arguments.shape
+    name = name or (gpu_shape if torch.cuda.is_available() else "smollm2-135m")
+    shape = dict(zip(_FIELDS, SHAPES[name], strict=True)) | (_EXPERTS if name == "llada-moe" else {})
     shape |= {"tie_word_embeddings": True, "max_position_embeddings": 40960} | changes
     torch.manual_seed(0)
     with choose_device(loading):
         config = transformers.AutoConfig.for_model(**shape)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=choose_dtype(loading))
-    chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(_BYTE_TOKENIZER))
-    hardware = torch.cuda.get_device_name() if model.device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{arguments.shape}, random weights, {model.dtype}, {hardware}", flush=True)
-    return Backbone(Checkpoint(arguments.shape, None, shape), model.eval().requires_grad_(False), chat)
+    return Backbone(Checkpoint(name, None, shape), model.eval().requires_grad_(False), ChatFormat(_tokenizer()))
 
 
 def twin(backbone):
@@ -56,7 +73,12 @@ def twin(backbone):
 
 
 def deltamem(backbone, **settings):
-    return DeltaMem(twin(backbone), DeltaMemConfig(**settings))
+    """An untrained head would answer at random, so this one runs in full and then leaves the reply to the backbone."""
+    model = DeltaMem(twin(backbone), DeltaMemConfig(**settings))
+    if model.recall:
+        for last in model.recall.head.found[-1], model.recall.head.intent[-1]:
+            last.bias.data.fill_(-50)
+    return model
 
 
 def random_ids(backbone, length):
@@ -66,32 +88,50 @@ def random_ids(backbone, length):
     return (300 + ids)[None].to(backbone.device)
 
 
-def seconds(run):
-    if torch.cuda.is_available():
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int  # beyond what was held before: tensors on a GPU; else resident memory, sampled, children included
+
+
+def _resident():
+    total, own = 0, psutil.Process()
+    for process in own, *own.children(recursive=True):
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+def cost(run, on_gpu):
+    if on_gpu:
         torch.cuda.synchronize()
-    start = time.perf_counter()
-    run()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def race(contenders, repeats):
-    """Median seconds by name. Contenders take turns, so that a slow spell falls on all of them."""
-    rounds = [{name: seconds(run) for name, run in contenders.items()} for _ in range(repeats)]
-    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
-
-
-def peak_bytes(run):
-    """The most tensor memory that `run` holds at once, beyond what was there before."""
-    if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
         run()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
+        torch.cuda.synchronize()
+        return Cost(time.perf_counter() - start, torch.cuda.max_memory_allocated() - before)
+    with suppress(AttributeError, TypeError):  # glibc would otherwise hide the peak in what an earlier run freed
+        ctypes.CDLL(None).malloc_trim(0)
+    samples, done = [_resident()], threading.Event()
+
+    def watch():
+        while not done.wait(0.1):
+            samples.append(_resident())
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    try:
         run()
-    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return (
-        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max().item()
-    )
+        return Cost(time.perf_counter() - start, max(*samples, _resident()) - samples[0])
+    finally:
+        done.set()
+
+
+def race(label, contenders, repeats, in_process=True):
+    """A row for each contender beside the first, the baseline. They take turns, so a slow spell falls on all."""
+    rounds, start, on_gpu = [], time.perf_counter(), in_process and torch.cuda.is_available()
+    for run in contenders.values() if on_gpu else ():  # kernels are chosen and compiled for each size
+        run()
+    while not rounds or (len(rounds) < repeats and time.perf_counter() - start < _PATIENCE):
+        rounds.append([cost(run, on_gpu) for run in contenders.values()])
+    baseline, *ours = (Cost(*map(statistics.median, zip(*own, strict=True))) for own in zip(*rounds, strict=True))
+    return [(f"{label}, {name}".rstrip(", "), baseline, own) for name, own in zip([*contenders][1:], ours, strict=True)]

@@ -1,6 +1,7 @@
 """MDLM, MemDLM and MemDLM with test-time adaptation on bAbI, as the stories are and with filler among their sentences.
 
     python -m benchmarks.memdlm_babi score TEST.txt ADAPTER
+    python -m benchmarks.memdlm_babi decoding TEST.txt ADAPTER [--tokens N] [--questions N]
     python -m benchmarks.memdlm_babi compare TEST.txt TRAIN.txt FOLDER [--steps N] [--seeds N...] [--plot FILE]
 
 `compare` trains what FOLDER lacks, and keeps each score there, so an interrupted run goes on. An answer is right if the
@@ -32,7 +33,7 @@ def with_filler(model, story, tokens, rng):
     return gap.join(sentences)
 
 
-def accuracy(model, episodes, tokens=0, adapt=False, wrong_story=False):
+def accuracy(model, episodes, tokens=0, adapt=False, wrong_story=False, **decoding):
     rng, prompts, answers = Random(0), [], []
     for number, episode in enumerate(episodes):
         (story,) = episodes[(number + len(episodes) // 2) % len(episodes) if wrong_story else number].context
@@ -43,7 +44,7 @@ def accuracy(model, episodes, tokens=0, adapt=False, wrong_story=False):
     replies = []
     for start in range(0, len(prompts), size):
         replies += model.generate_batch(
-            prompts[start : start + size], max_new_tokens=4, adapt=adapt, prefix_cache="always"
+            prompts[start : start + size], max_new_tokens=4, adapt=adapt, **{"prefix_cache": "always"} | decoding
         )
     return statistics.mean(reply.strip() == answer for reply, answer in zip(replies, answers, strict=True))
 
@@ -53,6 +54,13 @@ def score(arguments, episodes):
     print(f"{accuracy(model, episodes):.1%} of {len(episodes)}", flush=True)
     sample = Random(0).sample(episodes, min(100, len(episodes)))
     print(f"with another story: {accuracy(model, sample, wrong_story=True):.1%} of {len(sample)}")
+
+
+def decoding(arguments, episodes):
+    """Whether the default decoding, with its cache and its parallel commits, costs accuracy."""
+    model, sample = memtool.load(arguments.adapter), Random(0).sample(episodes, arguments.questions)
+    for name, options in ("default", {"prefix_cache": "auto"}), ("plain", {"prefix_cache": "never", "threshold": 1}):
+        print(f"{name}: {accuracy(model, sample, arguments.tokens, **options):.1%} of {len(sample)}", flush=True)
 
 
 def compare(arguments, episodes):
@@ -112,11 +120,14 @@ def plot(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    one, several = commands.add_parser("score"), commands.add_parser("compare")
-    for command, run in (one, score), (several, compare):
+    one, both, several = map(commands.add_parser, ("score", "decoding", "compare"))
+    for command, run in (one, score), (both, decoding), (several, compare):
         command.add_argument("test")
         command.set_defaults(run=run)
     one.add_argument("adapter")
+    both.add_argument("adapter")
+    both.add_argument("--tokens", type=int, default=300, help="of each story with its filler; the cache starts at 256")
+    both.add_argument("--questions", type=int, default=30)
     several.add_argument("train")
     several.add_argument("folder", type=Path)
     several.add_argument("--steps", type=int, default=30)

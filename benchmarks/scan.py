@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from benchmarks import common
 from memtool.deltamem.scan import scan
 from tests.deltamem.oracle import scan_loop
 
@@ -156,6 +157,22 @@ def compare(batch: int, heads: int, length: int, device: str) -> dict[str, str]:
     if device == "cuda":
         row |= {"baseline MiB": f"{peak_mebibytes(runs[0]):.2f}", "scan MiB": f"{peak_mebibytes(runs[1]):.2f}"}
     return row
+
+
+def rows(arguments):
+    """For `benchmarks.speed`. A pass is too short to time alone, so each run is `passes` of them."""
+    device, passes = ("cuda", 20) if torch.cuda.is_available() else ("cpu", 1)
+    for length in common.sizes(arguments, 1024, 8192):
+        inputs = [x.requires_grad_() for x in draw(1, length, 1, device)]
+        d_outputs = [torch.randn_like(inputs[0]), torch.randn_like(inputs[4])]
+
+        def run(function, inputs=inputs, d_outputs=d_outputs):
+            for _ in range(passes):
+                both_passes(function, inputs, d_outputs)
+
+        run(scan)
+        runs = {"baseline": partial(run, RowScan.apply if device == "cuda" else scan_loop), "": partial(run, scan)}
+        yield from common.race(f"scan, forward and backward, {passes} × {length:,} tokens", runs, arguments.repeats)
 
 
 def main() -> None:

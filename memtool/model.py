@@ -21,7 +21,7 @@ from memtool.memory import Memory, Source
 from memtool.progress import Progress, silent
 from memtool.reading import Reader, Reading
 from memtool.settings import Loading, MethodConfig
-from memtool.tensors import Tensors, check_shapes, portable
+from memtool.tensors import Layout, Tensors, check_shapes, portable
 
 Memories = Memory | Sequence[Memory | None] | None
 OnText = Callable[[str], None]  # given the whole reply so far, which a diffusion model may revise
@@ -156,8 +156,9 @@ class MemoryModel(ABC):
         if not isinstance(memory, Memory):
             raise MemtoolError(f"Expected a memory, not {type(memory).__name__}. `load_memory` opens a file.")
         check_belongs(memory, self.adapter, name)
-        check_shapes(memory.tensors, self.memory_shapes(), name)
-        tensors = {key: tensor.to(self.backbone.device, torch.float32) for key, tensor in memory.tensors.items()}
+        empty = self._empty_tensors()
+        check_shapes(memory.tensors, {key: tensor.shape for key, tensor in empty.items()}, name)
+        tensors = {key: tensor.to(empty[key]) for key, tensor in memory.tensors.items()}
         return self._ours(replace(memory, tensors=tensors))
 
     def _ours(self, memory: Memory) -> Memory:
@@ -244,7 +245,11 @@ class MemoryModel(ABC):
 
     @abstractmethod
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The fp32 tensors of a memory."""
+        """The tensors of a memory that are fp32, on the backbone's device."""
+
+    def host_layout(self) -> Layout:
+        """Its further tensors, which stay on the CPU."""
+        return {}
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
@@ -256,7 +261,10 @@ class MemoryModel(ABC):
         return [(name, tensor.flatten().abs(), f"norm {tensor.norm():.3g}") for name, tensor in tensors.items()]
 
     def _empty_tensors(self) -> Tensors:
-        return {name: torch.zeros(shape, device=self.backbone.device) for name, shape in self.memory_shapes().items()}
+        own = {name: torch.zeros(shape, device=self.backbone.device) for name, shape in self.memory_shapes().items()}
+        return own | {
+            name: torch.zeros((), dtype=dtype).expand(shape) for name, (shape, dtype) in self.host_layout().items()
+        }
 
     @abstractmethod
     def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written: ...
@@ -278,12 +286,15 @@ class MemoryModel(ABC):
         """By name, for the tensors that the optimiser must treat in their own way."""
         return {}
 
-    def calibrate(self, seed: int, progress: Progress) -> None:  # noqa: B027
+    def calibrate(self, examples: Sequence[Any]) -> None:  # noqa: B027
         """Fit, before the first step of the first run, whatever is not trained by gradient."""
 
+    def prepare(self, examples: Sequence[Any]) -> None:  # noqa: B027
+        """Compute, once, what steps on these examples would compute again and again."""
+
     @abstractmethod
-    def builtin_episodes(self, count: int, seed: int, progress: Progress) -> list[Episode]:
-        """What to train on when no data is given."""
+    def builtin_episodes(self, count: int, seed: int, given: Sequence[Episode] = ()) -> list[Episode]:
+        """Generated episodes, which may borrow text from `given`."""
 
     @abstractmethod
     def encode(self, episode: Episode) -> Example | str:

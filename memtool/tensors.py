@@ -3,18 +3,25 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from memtool.errors import MemtoolError
 
 Tensors = dict[str, Tensor]
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+def padded(rows: Sequence[Sequence[Any]], device: torch.device, value: float = 0, side: str = "right") -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], True, value, side).to(device)
 
 
 def check_finite(tensors: Mapping[str, Tensor], what: str) -> None:
     for name, tensor in tensors.items():
-        if not torch.isfinite(tensor).all():
+        if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise MemtoolError(f"{what} has a NaN or an infinity in the tensor {name}.")
 
 

@@ -2,4 +2,5 @@
 # The recall head on a backbone that a laptop trains, for longer than the default.
 method: deltamem
 backbone: HuggingFaceTB/SmolLM2-360M-Instruct
-steps: 400
+generated: 1000
+steps: 1000

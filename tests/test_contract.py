@@ -18,6 +18,7 @@ def model(request, tmp_path_factory):
     backbone, output = tmp_path_factory.mktemp("backbone"), tmp_path_factory.mktemp("adapter")
     builder.build_backbone(backbone)
     quick = {"steps": 3, "batch_size": 2, "validation_episodes": 2, "learning_rate": 0.02, "dtype": "float32"}
+    quick["data"] = tiny.write_rows(backbone / "rows.jsonl")
     return memtool.train(request.param, backbone, output=output, **builder.SETTINGS | quick)
 
 

@@ -67,7 +67,7 @@ def test_the_papers_regime_writes_every_token_once(writes, rewrites_history, tmp
 def test_the_models_replies_stay_out_of_the_recall_state_in_the_papers_regime(model):
     conversation = Conversation(model, regime="paper", **SHORT)
     conversation.say(TURNS[0])
-    assert torch.equal(conversation.memory.tensors["recall.counts"], model.write(TURNS[0]).tensors["recall.counts"])
+    assert torch.equal(conversation.memory.tensors["recall.links"], model.write(TURNS[0]).tensors["recall.links"])
 
 
 @pytest.mark.parametrize("regime", ["state", "paper"])
@@ -82,7 +82,7 @@ def test_an_interrupted_turn_is_dropped(model, regime, tmp_path):
         conversation.say(TURNS[2], interrupt)
     assert (path.read_bytes(), conversation.history, conversation.memory) == (saved, history, memory)
     conversation.say(TURNS[2])
-    assert conversation.memory.tensors["recall.counts"][ord("L")] == 1
+    assert conversation.memory.tensors["recall.fill"][0, 0] == 2
 
 
 @pytest.mark.parametrize("regime", ["state", "paper"])

@@ -141,4 +141,4 @@ def test_two_writers_on_one_memory_lose_nothing(model, tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, "AB"))
     memory = model.load_memory(tmp_path / "state.pt")
-    assert len(memory.sources) == 16 and memory.tensors["recall.counts"][[65, 66]].tolist() == [8, 8]
+    assert len(memory.sources) == 16 and memory.tensors["recall.fill"][0, 0] == 16

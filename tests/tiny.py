@@ -9,7 +9,7 @@ import transformers
 import memtool
 
 GOLDEN = Path(__file__).parent / "golden" / "deltamem"
-RECALL = {"recall_width": 48, "calibration_tokens": 96}
+RECALL = {"recall_tokens": 8192, "recall_width": 48, "calibration_tokens": 96}
 PAPER = {"recall_head": False}
 _SHAPE = {
     "vocab_size": 272,
@@ -69,13 +69,19 @@ def excite(model, seed=0):
         for tensor in model.adapter_tensors().values():
             if tensor.requires_grad:
                 tensor += 0.1 * torch.randn(tensor.shape, generator=generator).to(tensor.device)
+        if getattr(model, "recall", None):  # a random head would answer at random; this one leaves all to the backbone
+            model.recall.head.found[-1].bias.fill_(-50)
+            model.recall.head.intent[-1].bias.fill_(-50)
     model.snapshot(training={})
     return model
 
 
 def active(backbone, device="cpu", **settings):
     """A δ-mem model, with the recall head unless told otherwise."""
-    return excite(memtool.attach("deltamem", backbone, device=device, dtype="float32", **RECALL | settings))
+    fast_gates = {"layers": "all", "gate_bias": -1.5}  # so that a few tokens fill the states
+    return excite(
+        memtool.attach("deltamem", backbone, device=device, dtype="float32", **RECALL | fast_gates | settings)
+    )
 
 
 def random_ids(*shape, seed=0):

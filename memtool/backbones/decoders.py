@@ -67,6 +67,10 @@ class Decoder:
         self._cache_name = "cache" if "cache" in inspect.signature(self.trunk.forward).parameters else "past_key_values"
 
     @property
+    def embeddings(self) -> Tensor:
+        return self.trunk.get_input_embeddings().weight
+
+    @property
     def sliding_window(self) -> int | None:
         return getattr(self.config, "sliding_window", None)
 

@@ -49,7 +49,7 @@ def command(config: type[MethodConfig]) -> Callable:
         validation = (model.adapter.training or {})["validation"]
         terminal.show(f"Saved the adapter to {output}.")
         if validation:
-            terminal.show(f"Validation loss per token: {run.describe_validation(validation)}.")
+            terminal.show(f"Validation loss: {run.describe_validation(validation)}.")
         else:
             terminal.show("No episode was held out, so there is no validation figure.")
 

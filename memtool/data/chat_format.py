@@ -6,10 +6,10 @@ what a message says, and a control token that someone typed is encoded as ordina
 
 import re
 from bisect import bisect_right
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
-from typing import Any
+from itertools import groupby, pairwise, takewhile
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -31,7 +31,21 @@ PLAIN_TEMPLATE = (
 class Transcript:
     ids: list[int]
     message: list[int]  # the message that each token belongs to, its template tokens included
-    is_content: list[bool]  # false for the template's own tokens
+
+
+class LastTurn(NamedTuple):
+    said: str  # by the user
+    earlier: str
+    follows_reply: bool
+
+
+def common_start(*rows: Sequence[int]) -> list[int]:
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
+
+
+def _ends_of(part: list[int], ids: list[int]) -> list[int]:
+    stops = (stop for stop, token in enumerate(ids, 1) if [token] == part[-1:])
+    return [stop for stop in stops if ids[max(stop - len(part), 0) : stop] == part]
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:
@@ -64,10 +78,15 @@ class ChatFormat:
         self.closing_ids: frozenset[int] = frozenset(footer[0] for footer in self._footers)
         self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
         self.pad_id: int = self.end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        one, other = self.follow_up("a"), self.follow_up("Z?")
+        self._before_turn, self._after_turn = common_start(one, other), common_start(one[::-1], other[::-1])[::-1]
 
     def plain(self, text: str) -> list[int]:
         """Text with no template around it."""
-        return self._encode(text, [(0, len(text))])[0]
+        return self.plain_with_offsets(text)[0]
+
+    def plain_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
+        return self._encode(text, [(0, len(text))])
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """A conversation up to the point where the reply starts."""
@@ -79,7 +98,7 @@ class ChatFormat:
         start = len(self._user_header)
         return self._encode(self._user_header + text + self._reply_header, [(start, start + len(text))])[0]
 
-    def dialogue(self, messages: Sequence[Message], cut_short: Container[str] = ()) -> tuple[list[int], list[int]]:
+    def dialogue(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """Ids as a chat builds them turn by turn, and labels: each reply and its end token, else IGNORE."""
         ids: list[int] = []
         labels: list[int] = []
@@ -93,8 +112,6 @@ class ChatFormat:
                 reply = [*self.plain(message.content), self.end_id]
                 ids += prompt + reply
                 labels += [IGNORE] * len(prompt) + (reply if message.content.strip() else [IGNORE] * len(reply))
-                if message.content in cut_short:
-                    labels[-1] = IGNORE
                 pending = []
         return ids, labels
 
@@ -105,15 +122,24 @@ class ChatFormat:
         numbers, bounds = list(spans), list(spans.values())
         ends = [stop + len(self._footer(text[stop:following])) for (_, stop), (following, _) in pairwise(bounds)]
         owners = [bisect_right(ends, start) for start, _ in offsets]
-        inside = [
-            stop > bounds[i][0] and start < bounds[i][1] for i, (start, stop) in zip(owners, offsets, strict=True)
-        ]
-        return Transcript(ids, [numbers[i] for i in owners], inside)
+        return Transcript(ids, [numbers[i] for i in owners])
 
     def message_ends(self, ids: Sequence[int]) -> list[bool]:
         """Which tokens end a message, where only ids are known."""
         ids = list(ids)
         return [any(ids[max(0, stop - len(f)) : stop] == f for f in self._footers) for stop in range(1, len(ids) + 1)]
+
+    def reply_starts(self, ids: Sequence[int]) -> list[int]:
+        """The lengths at which `ids` is a prompt, with a reply to come."""
+        return _ends_of(self._after_turn, list(ids))
+
+    def last_turn(self, prompt: Sequence[int]) -> LastTurn | None:
+        """None for ids that do not end as a prompt does."""
+        if self.reply_starts(prompt)[-1:] != [len(prompt)]:
+            return None
+        ids = list(prompt[: -len(self._after_turn)])
+        starts = _ends_of(self._before_turn, ids) or [0]
+        return LastTurn(self.decode(ids[starts[-1] :]), self.decode(ids[: starts[-1]]), len(starts) > 1)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from memtool.errors import MemtoolError
 
 ROLES = ("system", "user", "assistant", "tool")
+UNKNOWN = "I don't know."
 
 
 class Message(NamedTuple):
@@ -24,7 +25,6 @@ class Episode:
 
     context: Messages
     dialogues: tuple[Messages, ...]
-    cut_short: frozenset[str] = frozenset()  # replies that were not finished, and so must not teach the model to stop
 
 
 def exchange(prompt: str, reply: str) -> Messages:

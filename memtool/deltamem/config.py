@@ -70,11 +70,14 @@ class DeltaMemConfig(MethodConfig):
     )
     max_context_tokens: int = option(8192, "Training writes at most the last so many tokens of a context.", low=1)
     max_dialogue_tokens: int = option(512, "Training reads at most so many tokens of a dialogue.", low=2)
-    recall_width: int = option(1024, "The width of the recall head's keys.", low=8, high=16384)
-    recall_depths: tuple[float, ...] = option(
-        (0.07, 0.27, 0.53, 0.8, 1.0), "The hidden states that make a key, as fractions of the depth.", low=0, high=1
+    recall_tokens: int = option(
+        131072, "How much text the recall head has room for, at 450 bytes a token.", low=8192, high=2**24
     )
-    calibration_tokens: int = option(12000, "Tokens on which the keys' whitening is fitted.", low=16)
+    recall_width: int = option(512, "The width of the features that the recall head sees of a word.", low=8, high=16384)
+    recall_depths: tuple[float, ...] = option(
+        (0.1, 0.27, 0.4), "The hidden states that make those features, as fractions of the depth.", low=0, high=1
+    )
+    calibration_tokens: int = option(6000, "Tokens on which those features are fitted.", low=16)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,11 +104,14 @@ class DeltaMemConfig(MethodConfig):
         return sorted(numbers)
 
     def tapped_layers(self, depth: int) -> list[int]:
-        """The blocks whose outputs make the recall head's keys."""
+        """The blocks whose outputs make the recall head's features."""
         return sorted({max(round(share * depth), 1) - 1 for share in self.recall_depths}) if self.recall_head else []
 
     def training_defaults(self, on_gpu: bool) -> dict[str, Any]:
         # On a CPU, one episode at a time is as fast as a batch, and has no padding.
         size = {"steps": 600, "batch_size": 8} if on_gpu else {"steps": 140, "batch_size": 2, "micro_batch_size": 1}
-        rate = 4e-3 if self.recall_head else 2e-3
-        return {**size, "learning_rate": rate, "warmup": 0.05, "validation_episodes": 32 if on_gpu else 8}
+        common = {"learning_rate": 2e-3, "warmup": 0.05, "validation_episodes": 32 if on_gpu else 8}
+        if not self.recall_head:
+            return size | common
+        head = {"generated": 450, "steps": 500, "batch_size": 4, "learning_rate": 3e-3, "weight_decay": 0.1}
+        return size | common | head | {"validate_every": 500, "save_every": 250}

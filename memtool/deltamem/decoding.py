@@ -1,15 +1,19 @@
 """Greedy decoding, sampling and beam search over a Stream."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from memtool.deltamem import replay
 from memtool.deltamem.config import DeltaMemDecoding
+from memtool.deltamem.network import Network
 from memtool.deltamem.stream import Stream
 from memtool.reading import Finished
+from memtool.tensors import Tensors
 
 
 class Hypothesis(NamedTuple):
@@ -38,27 +42,37 @@ def sample(
 ) -> list[list[int]]:
     """Go on from `logits` [batch, vocab] until each row stops or has used its budget. `on_ids` follows row 0.
 
-    Rows leave the stream as they finish, but for the last. A row that used its budget has not been fed its last token.
+    Rows leave the stream as they finish, but for the last, and but under a replay, whose batch is fixed. A row that
+    used its budget has not been fed its last token.
     """
     generator = None if options.seed is None else torch.Generator(logits.device).manual_seed(options.seed)
     replies: list[list[int]] = [[] for _ in budgets]
-    active = list(range(len(budgets)))
-    while True:
-        chosen, going = _choose(logits, options, generator), []
-        for place, (row, token) in enumerate(zip(active, chosen.tolist(), strict=True)):
-            if token in stream.network.chat.stop_ids:
+    rows, going, write = list(range(len(budgets))), set(range(len(budgets))), options.regime == "paper"
+    replays, steps = replay.pays(stream) and replay.can_replay(stream, write), None
+    for done in count(1):
+        chosen = _choose(logits, options, generator)
+        for row, token in zip(rows, chosen.tolist(), strict=True):
+            if row not in going or token in stream.network.chat.stop_ids:
+                going.discard(row)
                 continue
             replies[row].append(token)
             if on_ids and row == 0:
                 on_ids(replies[0])
-            if len(replies[row]) < budgets[row] and not (finished and finished(replies[row])):
-                going.append(place)
+            if len(replies[row]) >= budgets[row] or (finished and finished(replies[row])):
+                going.discard(row)
+        if steps and (steps.steps == replay.ROOM or not going):
+            steps.close()
+            steps = None
         if not going:
-            return replies
-        if len(going) < len(active):
-            stream.select(going)
-            active, chosen = [active[place] for place in going], chosen[going]
-        logits = stream.feed(chosen[:, None], write=options.regime == "paper")[:, -1]
+            break
+        if not steps and len(going) < len(rows):
+            places = [place for place, row in enumerate(rows) if row in going]
+            stream.select(places)
+            rows, chosen = [rows[place] for place in places], chosen[places]
+        if not steps and replays and replay.WORTH_FROM <= done <= max(budgets) - replay.WORTH_FROM:
+            steps = replay.Replay(stream, write)
+        logits = steps(chosen) if steps else stream.feed(chosen[:, None], write=write)[:, -1]
+    return replies
 
 
 def beam_search(stream: Stream, logits: Tensor, budgets: Sequence[int], options: DeltaMemDecoding) -> list[Hypothesis]:
@@ -108,3 +122,17 @@ def decode(
     if on_ids:
         on_ids(replies[0])
     return replies
+
+
+def recalled_or(
+    network: Network,
+    prompts: Sequence[Sequence[int]],
+    memories: Sequence[Tensors],
+    options: DeltaMemDecoding,
+    decoded: Callable[[list[int]], list[list[int]]],
+) -> list[list[int]]:
+    """The recall head's replies, and for the rows that it leaves, those of `decoded`."""
+    recalled = network.recall.replies(prompts, memories) if network.recall else [None] * len(prompts)
+    left = [row for row, reply in enumerate(recalled) if reply is None]
+    others = iter(decoded(left) if left else ())
+    return [next(others) if reply is None else reply[: options.max_new_tokens] for reply in recalled]

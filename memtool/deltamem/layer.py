@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from memtool.deltamem.scan import scan
+from memtool.deltamem.scan import fused_step, scan
 
 
 class OpenMessage(NamedTuple):
@@ -25,7 +25,7 @@ class OpenMessage(NamedTuple):
 class Step(NamedTuple):
     reads: Tensor  # [batch, length, heads, r]
     state: Tensor  # [batch, heads, r, r]
-    gate_sum: Tensor  # [batch], the sum over writes of the mean β
+    gate_sum: Tensor | None = None  # [batch], the sum over writes of the mean β, if asked for
     open_message: OpenMessage | None = None
 
 
@@ -60,8 +60,8 @@ class DeltaLayer(nn.Module):
 
     @torch.no_grad()
     def start_silent(self, gate_bias: float) -> None:
-        """Wv and WΔ are zero: the backbone is untouched, and the state is used only as far as training finds a use."""
-        nn.init.kaiming_uniform_(self.qkvb[: 2 * self.heads * self.rank], a=math.sqrt(5))
+        """WΔ is zero: the backbone is untouched, and the state is used only as far as training finds a use."""
+        nn.init.kaiming_uniform_(self.qkvb[: 3 * self.heads * self.rank], a=math.sqrt(5))
         self.beta_bias.fill_(gate_bias)
 
     def query(self, x: Tensor) -> Tensor:
@@ -71,13 +71,17 @@ class DeltaLayer(nn.Module):
 
     def read(self, x: Tensor, state: Tensor) -> Tensor:
         """Every token reads the same state."""
+        if step := fused_step(x):
+            return step(x, self.qkvb, self.beta_bias, state, None)[0]
         return (self.query(x).transpose(1, 2) @ state.mT).transpose(1, 2)
 
-    def write_tokens(self, x: Tensor, state: Tensor, writes: Tensor) -> Step:
+    def write_tokens(self, x: Tensor, state: Tensor, writes: Tensor, gates: bool = True) -> Step:
         """Each token reads, then writes if `writes` [batch, length] says so. Others neither write nor decay."""
+        if not gates and (step := fused_step(x)):
+            return Step(*step(x, self.qkvb, self.beta_bias, state, writes))
         q, k, v, beta = self._project(x, writes)
         reads, state = scan(q, k, v, beta, state)
-        return Step(reads, state, beta.mean((2, 3)).sum(1))
+        return Step(reads, state, beta.mean((2, 3)).sum(1) if gates else None)
 
     def write_messages(self, x: Tensor, state: Tensor, writes: Tensor, ends: Tensor, begun: OpenMessage | None) -> Step:
         """Tokens read the state left by earlier messages. Where `ends`, a message writes once, from its mean x."""

@@ -13,16 +13,17 @@ from memtool.adapter import Adapter
 from memtool.backbones.decoders import Decoder, empty_decoder, load_decoder
 from memtool.backbones.loading import Backbone, Checkpoint
 from memtool.data.chat_format import IGNORE
-from memtool.data.episodes import Episode, Message, Messages, exchange
+from memtool.data.episodes import Episode, Message, Messages
 from memtool.data.generated.episodes import make_episode
-from memtool.data.generated.facts import unrelated_prompt
+from memtool.data.generated.quizzes import make_quiz
 from memtool.deltamem import objective, windows
-from memtool.deltamem.calibration import calibrate
 from memtool.deltamem.config import DeltaMemConfig, DeltaMemDecoding
-from memtool.deltamem.decoding import decode
-from memtool.deltamem.network import GATES, STATES, Network, padded
+from memtool.deltamem.decoding import decode, recalled_or
+from memtool.deltamem.network import GATES, STATES, Network
 from memtool.deltamem.objective import Dialogue, Example
 from memtool.deltamem.reader import DeltaMemReader
+from memtool.deltamem.recall import state
+from memtool.deltamem.recall.teacher import Quiz, Teacher, split_off_quiz
 from memtool.deltamem.released import import_released
 from memtool.deltamem.statements import statements
 from memtool.deltamem.stream import Stream
@@ -32,10 +33,9 @@ from memtool.model import Loss, Memories, MemoryModel, OnText, Tuning, Turn, Wri
 from memtool.progress import Progress
 from memtool.reading import Reading
 from memtool.settings import Loading
-from memtool.tensors import Tensors
+from memtool.tensors import Layout, Tensors, padded
 
 CHAT = "chat"  # the source under which turns are written
-_OWN_REPLY_TOKENS, _OWN_REPLY_BATCH = 28, 96
 
 
 class DeltaMem(MemoryModel):
@@ -43,7 +43,9 @@ class DeltaMem(MemoryModel):
 
     def __init__(self, backbone: Backbone, config: DeltaMemConfig) -> None:
         super().__init__(backbone, config)
-        self.network = Network(backbone.model, backbone.chat, config)
+        self.network = Network(backbone.model, backbone.chat, config, self._window_limit)
+        self.recall = self.network.recall
+        self.teacher = self.recall and Teacher(self.recall)
 
     @classmethod
     def load_backbone(cls, checkpoint: Checkpoint, loading: Loading) -> Backbone:
@@ -69,6 +71,9 @@ class DeltaMem(MemoryModel):
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.network.memory_shapes()
 
+    def host_layout(self) -> Layout:
+        return state.layout(self.config.recall_tokens, self.network.decoder.config.vocab_size) if self.recall else {}
+
     def describe(self) -> dict[str, str]:
         config, network, numbers = self.config, self.network, list(map(int, self.network.layers))
         consecutive = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
@@ -77,10 +82,9 @@ class DeltaMem(MemoryModel):
             "Hooks": f"{', '.join(config.steer)} of attention in layers {listed} (of {len(network.decoder.blocks)})",
             "State (OSAM)": f"{config.state_heads} × {config.rank} × {config.rank} a layer, {config.writes.upper()}",
         }
-        if network.recall:
-            lines["Recall head"] = (
-                f"keys {network.recall.width} wide, from layers {', '.join(map(str, network.tapped))}"
-            )
+        if self.recall:
+            tapped = ", ".join(map(str, self.recall.features.tapped))
+            lines["Recall head"] = f"room for {config.recall_tokens:,} tokens, read from layers {tapped}"
         return lines
 
     @classmethod
@@ -88,20 +92,19 @@ class DeltaMem(MemoryModel):
         """A state fades by 1 − β at each write, so the mean β of its writes gives its half-life."""
         numbers = sorted(int(name.split(".")[1]) for name in adapter.tensors if name.endswith(".beta_bias"))
         unit, rows = "messages" if adapter.settings["writes"] == "ssw" else "tokens", []
-        for number, state, (total, writes) in zip(numbers, tensors[STATES], tensors[GATES], strict=True):
-            horizon = f"halves in {-math.log(2) / torch.log1p(-total / writes):,.1f} {unit}" if writes else ""
-            rows.append((f"OSAM, layer {number}", state.flatten().abs(), horizon))
-        if "recall.state" in tensors:
-            rows.append(("Recall head", tensors["recall.state"].norm(dim=1), "does not fade; blurs as it fills"))
+        for number, osam, (total, writes) in zip(numbers, tensors[STATES], tensors[GATES], strict=True):
+            if writes:
+                horizon = f"halves in {-math.log(2) / torch.log1p(-total / writes):,.1f} {unit}"
+                rows.append((f"OSAM, layer {number}", osam.flatten().abs(), horizon))
+        if state.FILL in tensors:
+            fill = tensors[state.FILL][:, 1].float()
+            rows.append(("Recall head", fill, f"{fill.sum():,.0f} of {adapter.settings['recall_tokens']:,} tokens"))
         return rows
 
     # Writing
 
     def _tokens(self, messages: Messages) -> windows.Window:
-        turns = windows.as_turns(messages)
-        return windows.message_tokens(
-            self.backbone.chat, [*map(windows.for_recall, turns)] if self.network.recall else turns
-        )
+        return windows.message_tokens(self.backbone.chat, windows.as_turns(messages))
 
     @property
     def _window_limit(self) -> int:
@@ -112,6 +115,17 @@ class DeltaMem(MemoryModel):
 
     @torch.no_grad()
     def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
+        if not self.recall:
+            return self._write_layers(content, tensors, progress)
+        tokens = content.shape[1] if isinstance(content, Tensor) else 0
+        if not self.network.is_silent():
+            tensors = tensors | self._write_layers(content, tensors, progress).tensors
+        if isinstance(content, Tensor):
+            content = (Message("user", self.backbone.chat.decode(content[0].tolist())),)
+        head = self.recall.write(content, tensors, progress)
+        return head._replace(tensors=tensors | head.tensors, tokens=tokens or head.tokens)
+
+    def _write_layers(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
         if isinstance(content, Tensor):
             cut = list(windows.token_windows(self.backbone.chat, content[0].tolist(), self._window_limit))
         else:
@@ -126,15 +140,13 @@ class DeltaMem(MemoryModel):
                 done += len(window)
             progress("Writing", total, total)
 
-        (after,), _, probes = self.network.write(steps(), [tensors])
-        if not probes:
-            return Written(after, total, None, None)
-        return Written(after, total, probes[0].held_by(after), probes[0].held_by(tensors))
+        return Written(self.network.write(steps(), [tensors]).memories[0], total, None, None)
 
     # Reading
 
     def _logits(self, ids: Tensor, mask: Tensor, memories: list[Tensors]) -> Tensor:
-        return Stream(self.network, memories, cached=False).feed(ids, None if mask.all() else mask, keep=ids.shape[1])
+        logits = Stream(self.network, memories, cached=False).feed(ids, None if mask.all() else mask, keep=ids.shape[1])
+        return self.recall.raise_replies(ids, mask, memories, logits) if self.recall else logits
 
     @torch.no_grad()
     def logits_while_writing(self, input_ids: Tensor, memory: Memories = None) -> Tensor:
@@ -144,14 +156,24 @@ class DeltaMem(MemoryModel):
         ends = None
         if self.config.writes == "ssw":
             ends = padded([self.backbone.chat.message_ends(row) for row in ids.tolist()], ids.device)
-        stream = Stream(self.network, self._per_row(memory, len(ids)), cached=False)
-        return stream.feed(ids, write=True, ends=ends, keep=ids.shape[1])
+        memories = self._per_row(memory, len(ids))
+        logits = Stream(self.network, memories, cached=False).feed(ids, write=True, ends=ends, keep=ids.shape[1])
+        return self.recall.raise_replies(ids, torch.ones_like(ids), memories, logits) if self.recall else logits
 
     def _generate(
         self, prompts: list[list[int]], memories: list[Tensors], decoding: Any, on_text: OnText | None
     ) -> list[list[int]]:
-        budgets = [min(decoding.max_new_tokens, self.backbone.context_window - len(prompt)) for prompt in prompts]
-        return decode(Stream(self.network, memories), prompts, budgets, decoding, self._texts_to(on_text))
+        on_ids = self._texts_to(on_text)
+
+        def decoded(rows: list[int]) -> list[list[int]]:
+            budgets = [min(decoding.max_new_tokens, self.backbone.context_window - len(prompts[n])) for n in rows]
+            stream = Stream(self.network, [memories[n] for n in rows])
+            return decode(stream, [prompts[n] for n in rows], budgets, decoding, None if rows[0] else on_ids)
+
+        replies = recalled_or(self.network, prompts, memories, decoding, decoded)
+        if on_ids:
+            on_ids(replies[0])
+        return replies
 
     def reader(self, reading: Reading) -> DeltaMemReader:
         return DeltaMemReader(self.network, self._per_row, reading)
@@ -179,14 +201,12 @@ class DeltaMem(MemoryModel):
         self._check_length(len(chat.prompt(history[-1:])))  # before the time is spent on writing it
 
         # Written first, so that the very first fact is already answered by a model that has a memory.
-        fact = statements(said) if remember and (self.network.recall or not in_paper) else ""
+        fact = statements(said) if remember and (self.recall or not in_paper) else ""
         memory = self.write(fact, given, name=CHAT) if fact else memory
         tensors = (memory if fact else given).tensors | ({STATES: given.tensors[STATES]} if in_paper else {})
-        if carry and (resting := self.network.resting([tensors])) is not None and not carry.resting.equal(resting):
-            carry = None  # the layers were silent until now, and training never showed them a history read that way
         stream: Stream = carry or Stream(self.network, [tensors])
         if carry and (remember or not in_paper):  # a read-only chat in the paper's regime keeps its own states
-            stream.use([tensors])
+            stream.states = self.network.states([tensors])
         if not carry and (earlier := chat.dialogue(history[:-1])[0]):
             stream.feed_rows([earlier + chat.reply_footer[1:]])  # these turns were written when they were new
         start = len(stream)
@@ -194,9 +214,18 @@ class DeltaMem(MemoryModel):
         needed = start + len(prompt) + len(chat.reply_footer)
         self._check_length(needed + 1)
         budget = min(options.max_new_tokens, self.backbone.context_window - needed)
-        (reply,) = decode(stream, [prompt], [budget], options, self._texts_to(on_text))
+        (reply,) = self.recall.replies([chat.prompt(history)], [tensors]) if self.recall else (None,)
+        on_ids = self._texts_to(on_text)
+        if reply is None:
+            (reply,) = decode(stream, [prompt], [budget], options, on_ids)
+            unread = reply[budget - 1 :]
+        else:
+            reply = reply[:budget]
+            unread = prompt + reply
+            if on_ids:
+                on_ids(reply)
         if options.beams == 1:
-            stream.feed_rows([reply[budget - 1 :] + chat.reply_footer], write=in_paper)
+            stream.feed_rows([unread + chat.reply_footer], write=in_paper)
         if remember and in_paper:
             tensors = tensors | {STATES: torch.stack(stream.states, dim=1)[0]}
             memory = given.after(Source(CHAT, len(stream) - start), tensors)
@@ -207,56 +236,70 @@ class DeltaMem(MemoryModel):
     def tunings(self) -> dict[str, Tuning]:
         return self.network.tunings
 
-    def calibrate(self, seed: int, progress: Progress) -> None:
-        if self.network.recall:
-            calibrate(self.network, self._empty_tensors(), seed, progress)
+    def calibrate(self, examples: Sequence[Example]) -> None:
+        if self.teacher:
+            self.teacher.calibrate([each.quiz for each in examples if each.quiz], self.config.calibration_tokens)
 
-    @torch.no_grad()
-    def builtin_episodes(self, count: int, seed: int, progress: Progress) -> list[Episode]:
-        """With an empty memory the adapter is silent, so unrelated prompts get the backbone's own replies."""
-        rng, chat = Random(seed), self.backbone.chat
-        prompts = list(dict.fromkeys(unrelated_prompt(rng) for _ in range(count)))[: max(count // 2, 1)][:1024]
-        options, replies = DeltaMemDecoding(max_new_tokens=_OWN_REPLY_TOKENS), []
-        for start in range(0, len(prompts), _OWN_REPLY_BATCH):
-            progress("Making episodes", start, len(prompts))
-            rows = [chat.prompt([Message("user", prompt)]) for prompt in prompts[start : start + _OWN_REPLY_BATCH]]
-            replies += self._generate(rows, [self._empty_tensors()] * len(rows), options, None)
-        progress("Making episodes", len(prompts), len(prompts))
-        unrelated = [exchange(prompt, chat.decode(reply)) for prompt, reply in zip(prompts, replies, strict=True)]
-        cut_short = frozenset(chat.decode(reply) for reply in replies if len(reply) == _OWN_REPLY_TOKENS)
-        return [make_episode(rng, unrelated, cut_short) for _ in range(count)]
+    def prepare(self, examples: Sequence[Example]) -> None:
+        if self.teacher:
+            self.teacher.prepare([each.quiz for each in examples if each.quiz])
+
+    def builtin_episodes(self, count: int, seed: int, given: Sequence[Episode] = ()) -> list[Episode]:
+        rng = Random(seed)
+        if not self.recall:
+            return [make_episode(rng) for _ in range(count)]
+        quotable = [episode for episode in given if episode.dialogues and not split_off_quiz(episode)[1]]
+        return [make_quiz(rng, quotable) for _ in range(count)]
 
     def encode(self, episode: Episode) -> Example | str:
         context = tuple(message for message in episode.context if message.content.strip())
         if not context:
             return "nothing to write"
+        quiz, worded = split_off_quiz(episode) if self.recall else (None, episode.dialogues)
+        if quiz and quiz.turns and not worded:
+            return Example([], [], False, quiz)
         whole, room = self._tokens(context), self.config.max_context_tokens
         clipped = len(whole) > room
         if clipped and self.backbone.chat.bos_id is not None:
             room = max(room - 1, 1)  # the first window gets it back
         limit, dialogues = min(self.config.max_dialogue_tokens, self.backbone.context_window), []
-        for messages in episode.dialogues:
-            ids, labels = self.backbone.chat.dialogue(messages, episode.cut_short)
+        for messages in worded:
+            ids, labels = self.backbone.chat.dialogue(messages)
             clipped |= len(ids) > limit
             if any(label != IGNORE for label in labels[:limit]):
                 dialogues.append(Dialogue(ids[:limit][:-1], labels[1:limit]))
         return (
-            Example(self._windows(whole[-room:]), dialogues, clipped)
-            if dialogues
+            Example(self._windows(whole[-room:]), dialogues, clipped, quiz)
+            if dialogues or (quiz and quiz.turns)
             else f"no answer within {limit} tokens"
         )
 
+    def _quiz_loss(self, quizzes: Sequence[Quiz | None], seeds: Sequence[int | None]) -> Tensor:
+        pairs = zip(quizzes, seeds, strict=True)
+        losses = (self.teacher.loss(quiz, seed) for quiz, seed in pairs if self.teacher and quiz and quiz.turns)
+        return sum(losses, torch.zeros((), device=self.backbone.device))
+
     def loss(self, examples: Sequence[Example], seeds: Sequence[int], checkpointing: bool) -> Loss:
-        memories, mean_gate, _ = objective.write_contexts(self.network, examples, self._empty_tensors(), checkpointing)
-        answers = objective.answer_loss(self.network, examples, memories, checkpointing)
-        weights = torch.tensor([example.label_count for example in examples], device=mean_gate.device)
+        total = self._quiz_loss([example.quiz for example in examples], seeds)
+        if not (worded := [example for example in examples if example.dialogues]):
+            return Loss(total)
+        memories, mean_gate = objective.write_contexts(self.network, worded, self._empty_tensors(), checkpointing)
+        total = total + objective.answer_loss(self.network, worded, memories, checkpointing)
+        weights = torch.tensor([example.token_count for example in worded], device=mean_gate.device)
         penalty = self.config.gate_penalty * (weights * (mean_gate - objective.TARGET_GATE) ** 2).sum()
-        return Loss(answers + penalty, {"mean_gate": (weights * mean_gate).sum().detach()})
+        return Loss(total + penalty, {"mean_gate": (weights * mean_gate).sum().detach()})
 
     @torch.no_grad()
     def validation_losses(self, examples: Sequence[Example], others: Sequence[Example]) -> dict[str, Tensor]:
-        losses = {}
-        for label, written in ("right memory", examples), ("wrong memory", others):
-            memories = objective.write_contexts(self.network, written, self._empty_tensors(), False).memories
-            losses[label] = objective.answer_loss(self.network, examples, memories, False)
+        pairs, losses = list(zip(examples, others, strict=True)), {}
+        misled = [own.quiz and other.quiz and Quiz(other.quiz.passages, own.quiz.turns) for own, other in pairs]
+        for label, side, quizzes in ("right memory", 0, [each.quiz for each in examples]), ("wrong memory", 1, misled):
+            losses[label] = self._quiz_loss(quizzes, [None] * len(quizzes))
+            if worded := [pair for pair in pairs if pair[0].dialogues]:
+                written = objective.write_contexts(
+                    self.network, [pair[side] for pair in worded], self._empty_tensors(), False
+                )
+                losses[label] += objective.answer_loss(
+                    self.network, [own for own, _ in worded], written.memories, False
+                )
         return losses

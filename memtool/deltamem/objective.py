@@ -1,4 +1,4 @@
-"""The training loss. Pass 1 writes a context into an empty memory; pass 2 sees only a dialogue and reads that memory.
+"""The layers' loss. Pass 1 writes a context into an empty memory; pass 2 sees only a dialogue and reads that memory.
 
 Dialogues about one context share a row, behind one copy of their common opening, with a mask that keeps them apart.
 On a short question, the system turn would otherwise cost more than the rest.
@@ -6,19 +6,18 @@ On a short question, the system turn would otherwise cost more than the rest.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile, zip_longest
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from memtool.data.chat_format import IGNORE
-from memtool.deltamem.network import Network, WriteResult, padded
-from memtool.deltamem.recall.head import Cues
-from memtool.deltamem.recall.state import readout
+from memtool.data.chat_format import IGNORE, common_start
+from memtool.deltamem.network import Network, WriteResult
+from memtool.deltamem.recall.teacher import Quiz
 from memtool.deltamem.steering import Pass
 from memtool.deltamem.windows import Window
-from memtool.tensors import Tensors
+from memtool.tensors import Tensors, padded
 
 _ROW_TOKENS = 768
 TARGET_GATE = 0.05
@@ -35,10 +34,15 @@ class Example:
     windows: list[Window]
     dialogues: list[Dialogue]
     clipped: bool
+    quiz: Quiz | None = None  # what the recall head learns from, in place of the layers
+
+    @property
+    def token_count(self) -> int:
+        return sum(target != IGNORE for dialogue in self.dialogues for target in dialogue.targets)
 
     @property
     def label_count(self) -> int:
-        return sum(target != IGNORE for dialogue in self.dialogues for target in dialogue.targets)
+        return self.token_count + (len(self.quiz.turns) if self.quiz else 0)
 
 
 @dataclass
@@ -51,8 +55,7 @@ class _Row:
 
 
 def _pack(number: int, dialogues: Sequence[Dialogue], row_tokens: int) -> list[_Row]:
-    columns = zip(*(dialogue.ids for dialogue in dialogues), strict=False)
-    opening = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    opening = common_start(*(dialogue.ids for dialogue in dialogues))
     shared, rows = len(opening), list[_Row]()
     for owner, dialogue in enumerate(dialogues, 1):
         rest = dialogue.ids[shared:]
@@ -86,29 +89,13 @@ def answer_loss(
         inputs["mask"] = torch.where(visible[:, None], 0, torch.finfo(dtype).min).to(dtype)
         inputs["positions"] = padded([row.positions for row in rows], device)
     by_row = [memories[row.example] for row in rows]
-    run = Pass(network.states(by_row), resting=network.resting(by_row), checkpointing=checkpointing)
+    run = Pass(network.states(by_row), checkpointing=checkpointing)
     hidden = network.hidden(run, ids, **inputs).flatten(0, 1)
 
     paths = [
-        (row.example, d, [n * ids.shape[1] + c for c in path]) for n, row in enumerate(rows) for d, path in row.paths
+        (dialogue, [n * ids.shape[1] + c for c in path]) for n, row in enumerate(rows) for dialogue, path in row.paths
     ]
-    columns = padded([path for _, _, path in paths], device)
-    targets = padded([dialogue.targets for _, dialogue, _ in paths], device, value=IGNORE)
+    columns = padded([path for _, path in paths], device)
+    targets = padded([dialogue.targets for dialogue, _ in paths], device, value=IGNORE)
     labelled = targets != IGNORE
-    hidden = hidden[columns[labelled]]
-    logits = network.decoder.logits(hidden)
-    if network.recall is None:
-        return F.cross_entropy(logits, targets[labelled], reduction="sum")
-
-    keys = network.recall.keys(network.taps(run)).flatten(0, 1)
-    counts = [example.label_count for example in examples]
-    recalled = []
-    for number, (own_hidden, own_logits) in enumerate(zip(hidden.split(counts), logits.split(counts), strict=True)):
-        if (memory := readout(memories[number])) is not None:
-            own = [index for index, path in enumerate(paths) if path[0] == number]
-            at, real = columns[own], padded([[True] * len(path[2]) for path in paths], device)[own]
-            cues = network.recall.cues(memory, ids.flatten()[at], keys[at], real, at.shape[1])
-            picked = labelled[own].flatten()
-            own_logits = network.recall(memory, Cues(*(cue[picked] for cue in cues)), own_hidden, own_logits)
-        recalled.append(own_logits)
-    return F.cross_entropy(torch.cat(recalled), targets[labelled], reduction="sum")
+    return F.cross_entropy(network.decoder.logits(hidden[columns[labelled]]), targets[labelled], reduction="sum")

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memtool.backbones.shared_prefix import attending_to
-from memtool.deltamem.decoding import decode
-from memtool.deltamem.network import Network, padded
+from memtool.deltamem.decoding import decode, recalled_or
+from memtool.deltamem.network import Network
 from memtool.deltamem.stream import Stream
 from memtool.low_rank import applied
 from memtool.memory import Memory
 from memtool.reading import Finished, Likelihood, Reader, Reading
-from memtool.tensors import Tensors
+from memtool.tensors import Tensors, padded
 
 SHARE_FROM = 256  # a shorter prefix is cheaper to copy for each row than to attend to in one long row
 
@@ -49,6 +49,19 @@ class DeltaMemReader(Reader):
         decoding: Any,
         finished: Finished | None = None,
         shared: int = 0,
+    ) -> list[list[int]]:
+        def decoded(rows: list[int]) -> list[list[int]]:
+            return self._decoded([prompts[n] for n in rows], [memories[n] for n in rows], decoding, finished, shared)
+
+        return recalled_or(self.network, prompts, self.per_row(list(memories), len(memories)), decoding, decoded)
+
+    def _decoded(
+        self,
+        prompts: Sequence[list[int]],
+        memories: Sequence[Memory | None],
+        decoding: Any,
+        finished: Finished | None,
+        shared: int,
     ) -> list[list[int]]:
         options = replace(decoding, regime="paper" if self.reading.writes else "state")
         rows, budgets = [prompt[shared:] for prompt in prompts], [options.max_new_tokens] * len(prompts)

@@ -2,7 +2,7 @@
 
 import re
 
-from memtool.deltamem.windows import TITLES
+from memtool.deltamem.recall.text import TITLES
 
 _TITLE = "|".join(rf"(?<=\b{title})\." for title in TITLES)
 _SENTENCE = re.compile(rf"(?:[^\n.!?。？！]|[.!?](?![\s.!?]|$)|{_TITLE})*+[.!?。？！]*+\s*+")
@@ -48,3 +48,8 @@ def _stated(sentence: str) -> str:
 def statements(text: str) -> str:
     """`text` without its questions and requests."""
     return "".join(map(_stated, _SENTENCE.findall(text))).strip()
+
+
+def asking(text: str) -> list[str]:
+    """The questions and requests in `text`."""
+    return [sentence for sentence in _SENTENCE.findall(text) if _asks(sentence) and not _TELLS.search(sentence)]

@@ -27,11 +27,10 @@ class Pass:
     ends: Tensor | None = None  # [batch, length], the last token of each message, for per-message writes
     open_messages: Sequence[OpenMessage | None] | None = None
     steer: bool = True
-    resting: Tensor | None = None  # [batch, 1, r, r], added to S for reading alone: see Network.resting
     checkpointing: bool = False
+    gates: bool = False  # whether the sum of β is wanted
 
     steps: dict[int, Step] = field(default_factory=dict)  # what each layer's write left
-    taps: dict[int, Tensor] = field(default_factory=dict)  # the hidden states that the recall head asked for
     reads: dict[int, Tensor] = field(default_factory=dict)  # on their way from a layer to its projections
 
     def final_states(self) -> list[Tensor]:
@@ -50,8 +49,8 @@ def running(run: Pass | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def install(decoder: Decoder, layers: Mapping[int, DeltaLayer], tapped: Sequence[int]) -> None:
-    """Hook in `layers`, by block number, and record the output of the `tapped` blocks in each pass."""
+def install(decoder: Decoder, layers: Mapping[int, DeltaLayer]) -> None:
+    """Hook in `layers`, by block number."""
     for slot, (number, layer) in enumerate(layers.items()):
         attention = decoder.attention(number)
         attention.register_forward_pre_hook(partial(_read, layer, slot), with_kwargs=True)
@@ -59,8 +58,8 @@ def install(decoder: Decoder, layers: Mapping[int, DeltaLayer], tapped: Sequence
             projection = decoder.projection(number, letter)
             projection.module.register_forward_hook(partial(_steer, layer, slot, letter, projection))
         attention.register_forward_hook(partial(_release, slot))
-    for number, block in enumerate(decoder.blocks):
-        block.forward = partial(_run_block, block.forward, number if number in tapped else None)
+    for block in decoder.blocks:
+        block.forward = partial(_run_block, block.forward)
 
 
 def _read(layer: DeltaLayer, slot: int, attention: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -68,15 +67,14 @@ def _read(layer: DeltaLayer, slot: int, attention: nn.Module, args: tuple, kwarg
         return
     x, state = args[0] if args else kwargs["hidden_states"], run.states[slot]
     if run.writes is None:
-        reads = layer.read(x, state if run.resting is None else state + run.resting)
+        reads = layer.read(x, state)
     else:
         if run.ends is None:
-            step = layer.write_tokens(x, state, run.writes)
+            step = layer.write_tokens(x, state, run.writes, run.gates)
         else:
             begun = run.open_messages[slot] if run.open_messages else None
             step = layer.write_messages(x, state, run.writes, run.ends, begun)
-        run.steps[slot] = step
-        reads = step.reads if run.resting is None else step.reads + layer.read(x, run.resting)
+        run.steps[slot], reads = step, step.reads
     if run.steer:
         run.reads[slot] = reads.flatten(2).flatten(0, 1).to(x.dtype)
 
@@ -98,17 +96,9 @@ def _release(slot: int, attention: nn.Module, args: tuple, output: Any) -> None:
         run.reads.pop(slot, None)
 
 
-def _run_block(forward: Callable[..., Any], tap: int | None, *args: Any, **kwargs: Any) -> Any:
-    if (run := _current.get()) is None:
+def _run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (run := _current.get()) is None or not run.checkpointing:
         return forward(*args, **kwargs)
-
-    if run.checkpointing:
-        # Recomputation gets the pass's inputs alone. Its results would tie the graph to itself and never be freed.
-        again = replace(run, steps={}, taps={}, reads={})
-        contexts = nullcontext(), running(again)
-        output = checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
-    else:
-        output = forward(*args, **kwargs)
-    if tap is not None:
-        run.taps[tap] = output[0] if isinstance(output, tuple) else output
-    return output
+    # Recomputation gets the pass's inputs alone. Its results would tie the graph to itself and never be freed.
+    contexts = nullcontext(), running(replace(run, steps={}, reads={}))
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)

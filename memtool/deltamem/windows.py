@@ -1,9 +1,8 @@
 """Cuts what is to be written into windows of bounded length, so that time is linear and memory is flat."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from memtool.data.chat_format import ChatFormat
 from memtool.data.episodes import Message
@@ -11,23 +10,18 @@ from memtool.data.text import split_text
 
 MESSAGE_CHARS = 800  # about the 190 tokens of a turn in the paper's training
 _MESSAGES_AT_ONCE = 256
-_WRAPPED_LINE = re.compile(r"(?<=[^\n]{59}[^\n.!?:|])\n(?=[^\W\d]|\d++[^.)])")
-_LINE_START = re.compile(r"^(?=\S)", re.MULTILINE)
-TITLES = ("Dr", "Mr", "Mrs", "Ms", "Prof", "St")
-_WHITE_SPACE = str.maketrans("Ġ▁Ċ", "  \n")  # as vocabularies spell it
 
 
 @dataclass(frozen=True)
 class Window:
     ids: list[int]
     ends: list[bool]  # the last token of each message
-    said: list[bool]  # by a person or a document, not by the template or the model
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, span: slice) -> "Window":
-        return Window(self.ids[span], self.ends[span], self.said[span])
+        return Window(self.ids[span], self.ends[span])
 
 
 def as_turns(messages: Sequence[Message]) -> list[Message]:
@@ -42,26 +36,18 @@ def as_turns(messages: Sequence[Message]) -> list[Message]:
     )
 
 
-def for_recall(message: Message) -> Message:
-    """Undo hard wrapping, and put a space before each line: a word must have the tokens that it has in an answer."""
-    text = _WRAPPED_LINE.sub(" ", message.content.replace("\r\n", "\n").strip())
-    return Message(message.role, _LINE_START.sub(" ", text))
-
-
 def message_tokens(chat: ChatFormat, messages: Sequence[Message]) -> Window:
-    whole = Window([], [], [])
+    whole = Window([], [])
     for start in range(0, len(messages), _MESSAGES_AT_ONCE):  # a tokenizer needs far more memory than its ids do
         part = messages[start : start + _MESSAGES_AT_ONCE]
         text = chat.transcript(part)
-        roles = (part[number].role for number in text.message)
         whole.ids.extend(text.ids)
         whole.ends.extend(this != following for this, following in pairwise([*text.message, -1]))
-        whole.said.extend(inside and role != "assistant" for inside, role in zip(text.is_content, roles, strict=True))
     return whole
 
 
 def token_windows(chat: ChatFormat, ids: list[int], limit: int) -> Iterator[Window]:
-    return cut(Window(ids, [*chat.message_ends(ids)[:-1], True], [True] * len(ids)), limit, bos=None)
+    return cut(Window(ids, [*chat.message_ends(ids)[:-1], True]), limit, bos=None)
 
 
 def cut(whole: Window, limit: int, bos: int | None) -> Iterator[Window]:
@@ -75,18 +61,5 @@ def cut(whole: Window, limit: int, bos: int | None) -> Iterator[Window]:
         longest = min(start + limit - len(opening), len(whole))
         stop = next((stop for stop in range(longest, start + limit // 2, -1) if whole.ends[stop - 1]), longest)
         part, flags = whole[start:stop], [False] * len(opening)
-        yield Window(opening + part.ids, flags + part.ends, flags + part.said)
+        yield Window(opening + part.ids, flags + part.ends)
         start = stop
-
-
-def sentence_numbers(chat: ChatFormat, ids: list[int]) -> list[int]:
-    """Counts sentences and lines. The stop in "3.5" or "Dr. Quinn" ends none."""
-    tokens = chat.tokenizer.convert_ids_to_tokens(ids)
-    pieces = ["", *((token or "").translate(_WHITE_SPACE).replace("<0x0A>", "\n") for token in tokens)]
-    starts = [
-        ("\n" in piece and "\n" not in before)
-        or piece.endswith(("。", "！", "？"))
-        or (piece.endswith((".", "!", "?", ";")) and after.startswith(" ") and before.strip() not in TITLES)
-        for before, piece, after in zip(pieces, pieces[1:], pieces[2:], strict=False)
-    ]
-    return list(accumulate(starts, initial=0))

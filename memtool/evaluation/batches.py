@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from memtool.data.chat_format import common_start
 from memtool.evaluation.items import seed_of
 from memtool.memory import Memory
 from memtool.reading import Finished, Reader
@@ -64,12 +65,7 @@ def _buckets(requests: Sequence[Request], batch_size: int) -> Iterator[tuple[lis
     mixed: list[Request] = []
     for alike in buckets.values():
         if len(alike) > 1 and (alike[0].context is not None or len(alike) >= batch_size // 2):
-            yield alike, _common_length([request.ids[:-1] for request in alike])
+            yield alike, len(common_start(*(request.ids[:-1] for request in alike)))
         else:
             mixed += alike
     yield mixed, 0
-
-
-def _common_length(rows: Sequence[list[int]]) -> int:
-    first, last = min(rows), max(rows)
-    return next((place for place, token in enumerate(first) if token != last[place]), len(first))

@@ -187,7 +187,7 @@ class MemDLM(MemoryModel):
 
     # Training
 
-    def builtin_episodes(self, count: int, seed: int, progress: Progress) -> list[Episode]:
+    def builtin_episodes(self, count: int, seed: int, given: Sequence[Episode] = ()) -> list[Episode]:
         rng = Random(seed)
         return [builtin_episode(rng) for _ in range(count)]
 

@@ -10,6 +10,11 @@ class TrainConfig(Settings):
     """A method's `training_defaults` replace the defaults given here."""
 
     data: tuple[str, ...] = option((), "A file or Hub dataset; repeat it to mix several. Default: built-in episodes.")
+    generated: int | None = option(
+        None,
+        "Built-in episodes, beside any --data. Default: a fixed set for a recall head; else only without --data.",
+        low=0,
+    )
     steps: int | None = option(None, "Optimiser steps. The default suits the device, or follows --epochs.", low=1)
     epochs: float | None = option(None, "Passes over --data, instead of --steps.", low=1e-6)
     max_episodes: int | None = option(None, "Use only the first so many episodes of --data.", low=1)

@@ -77,7 +77,7 @@ def make_plan(asked: dict[str, Any], adapter: api.Name | None, output: Path, res
         free = {"micro_batch_size", "gradient_checkpointing", "save_every", "validate_every", "trackers", "data"}
         fixed = {name: value for name, value in record["settings"].items() if name not in free}
         _check_unchanged(asked, asdict(training), fixed, "in the unfinished run")
-    if not training.data and ("epochs" in asked or not training.steps):
+    if not (training.data or training.generated) and ("epochs" in asked or not training.steps):
         raise MemtoolError("The built-in episodes never repeat, so they have no epochs. Give --steps, or --data.")
 
     episodes, left_out = read_episodes(training.data) if training.data else ([], Counter())

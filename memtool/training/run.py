@@ -4,28 +4,30 @@ import logging
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import broadcast, broadcast_object_list
+from accelerate.utils import broadcast
 
 from memtool import api
 from memtool.backbones.loading import choose_device
-from memtool.data.episodes import Episode
 from memtool.data.rows import is_hub_dataset
 from memtool.errors import MemtoolError
-from memtool.model import MemoryModel
+from memtool.model import Example, MemoryModel
 from memtool.progress import Progress, silent
 from memtool.recipe import resolve
 from memtool.training import checkpoints, records
-from memtool.training.examples import Examples, prepare
+from memtool.training.examples import Examples, encode
 from memtool.training.plan import Plan, make_plan
 from memtool.training.steps import Stepper
 
+_PREPARED_AT_ONCE = 32
 log = logging.getLogger(__name__)
 
 
@@ -81,44 +83,53 @@ def _first_step(plan: Plan) -> int:
     return checkpoints.step_of(plan.resumed) if plan.resumed else 0
 
 
-def _get_ready(plan: Plan, stepper: Stepper, progress: Progress) -> tuple[Examples, int]:
-    """Say how long the run will take, calibrate, and encode the episodes. Returns them and the number of steps."""
-    model, config, is_main = stepper.model, plan.training, stepper.accelerator.is_main_process
-    if config.data:
-        examples = prepare(model, plan.episodes, plan.left_out, config, progress)
-        steps = config.steps or math.ceil((config.epochs or 1) * len(examples.training) / config.batch_size)
-    else:
-        few = model.builtin_episodes(min(config.micro_batch_size or config.batch_size, 8) * 8, config.seed, silent)
-        examples = prepare(model, few, plan.left_out, replace(config, validation_episodes=0), silent)
-        steps = config.steps or 1
-    if (left := steps - _first_step(plan)) > 8:
-        _announce(stepper, examples, left)
+def _examples(plan: Plan, model: MemoryModel, progress: Progress) -> Examples:
+    """The data, with any generated episodes. Those borrow no text from what is held out."""
+    config, draws = plan.training, (plan.training.steps or math.inf) * plan.training.batch_size
+    if not config.data:
+        count = int(min(config.generated or math.inf, draws)) + config.validation_episodes
+        return encode(model, model.builtin_episodes(count, config.seed), plan.left_out, config, progress)
+    examples = encode(model, plan.episodes, plan.left_out, config, progress)
+    generated = model.builtin_episodes(int(min(config.generated or 0, draws)), config.seed, examples.episodes)
+    usable = [example for example in map(model.encode, generated) if not isinstance(example, str)]
+    return replace(examples, training=examples.training + usable)
 
-    if is_main and not (plan.start and plan.start.trained):
-        model.calibrate(config.seed, progress)
+
+def _get_ready(plan: Plan, stepper: Stepper, progress: Progress) -> tuple[Examples, int]:
+    """Encode, calibrate, say how long the run will take, and prepare. Returns the examples and the number of steps."""
+    model, config, examples = stepper.model, plan.training, _examples(plan, stepper.model, progress)
+    steps = config.steps or math.ceil((config.epochs or 1) * len(examples.training) / config.batch_size)
+    if stepper.accelerator.is_main_process and not (plan.start and plan.start.trained):
+        model.calibrate(examples.training)
     with torch.no_grad():
         broadcast([tensor.data for tensor in model.adapter_tensors().values() if tensor.is_contiguous()])
-    if not config.data:
-        count = steps * config.batch_size + config.validation_episodes
-        shared: list[list[Episode]] = [model.builtin_episodes(count, config.seed, progress) if is_main else []]
-        examples = prepare(model, broadcast_object_list(shared)[0], plan.left_out, config, progress)
+
+    # Always in the same groups, since rounding depends on them, and a resumed run must repeat it.
+    needed, left = examples.needed(steps, config.batch_size, config.seed), steps - _first_step(plan)
+    for done in range(0, len(needed), _PREPARED_AT_ONCE):
+        start = time.perf_counter()
+        model.prepare(needed[done : done + _PREPARED_AT_ONCE])
+        if not done and left > 8:
+            preparing = (time.perf_counter() - start) * max(len(needed) / _PREPARED_AT_ONCE - 1, 0)
+            _announce(stepper, needed[:_PREPARED_AT_ONCE], left, preparing)
+        progress("Preparing", min(done + _PREPARED_AT_ONCE, len(needed)), len(needed))
     return examples, steps
 
 
-def _announce(stepper: Stepper, examples: Examples, steps: int) -> None:
+def _announce(stepper: Stepper, sample: Sequence[Example], steps: int, preparing: float) -> None:
     """Time a few micro-batches. The first also compiles and allocates, so it counts only where it is the only one."""
-    config, timings = stepper.config, list[float]()
+    config, timings, draws = stepper.config, list[float](), cycle(sample)
     share = math.ceil(config.batch_size / stepper.accelerator.num_processes)
     size = min(config.micro_batch_size or share, share)
-    while len(timings) < 9 and sum(timings[1:] or timings[:1]) < (8 if timings[1:] else 30):
+    while len(timings) <= len(sample) and sum(timings[1:] or timings[:1]) < (8 if timings[1:] else 30):
         start = time.perf_counter()
-        float(stepper.backward(examples.batch(len(timings), size, config.seed), labels=1)["loss"])
+        float(stepper.backward([(next(draws), 0) for _ in range(size)], labels=1)["loss"])
         timings.append(time.perf_counter() - start)
     timings = timings[1:] or timings
-    minutes = sum(timings) / len(timings) * share / size * steps / 60
+    minutes = (preparing + sum(timings) / len(timings) * share / size * steps) / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{math.ceil(minutes)} minute{'s' * (minutes > 1)}"
     where = f"{stepper.model.backbone.device.type}, {config.batch_size} episodes each"
-    log.info("%s steps (%s) will take about %s, after the preparation.", steps, where, duration)
+    log.info("%s steps (%s) will take about %s.", steps, where, duration)
 
 
 def _run_steps(

@@ -61,7 +61,7 @@ def test_a_mix_of_layouts_trains(cli, adapter, tmp_path, method):
     }
     data = [word for name, content in files.items() for word in ("--data", saved(tmp_path, name, content))]
     start = ("--adapter", adapter) if method == "deltamem" else ("--backbone", diffusion.GOLDEN / "dream")
-    result = cli("train", method, *start, *data, "--steps", 1, "--batch-size", 4)
+    result = cli("train", method, *start, *data, "--steps", 1, "--batch-size", 4, "--generated", 2)
     assert result.code == 0, result.err
     assert ("1 with nothing to write" in result.err) == (method == "deltamem")
-    assert api.open_adapter("adapter").training["episodes"] == (3 if method == "deltamem" else 4)
+    assert api.open_adapter("adapter").training["episodes"] == 2 + (3 if method == "deltamem" else 4)

@@ -56,8 +56,20 @@ class TestEveryTemplate:
     def test_a_transcript_knows_each_tokens_message(self, name, roles):
         chat, contents = chat_format(name), [" one", "two", "three"]
         transcript = chat.transcript([Message(*message) for message in zip(roles, contents, strict=True)])
-        tokens = list(zip(transcript.ids, transcript.message, transcript.is_content, strict=True))
-        assert [chat.decode([t for t, m, inside in tokens if m == n and inside]) for n in range(3)] == contents
+        tokens = list(zip(transcript.ids, transcript.message, strict=True))
+        texts = [chat.decode([token for token, message in tokens if message == n]) for n in range(3)]
+        assert [[content for content in contents if content in text] for text in texts] == [[each] for each in contents]
+
+    def test_a_prompts_last_turn_is_found_in_its_ids(self, name):
+        chat, asked = chat_format(name), [*DIALOGUE, Message("user", "Who is it?")]
+        turn, first = chat.last_turn(chat.prompt(asked)), chat.last_turn(chat.prompt(asked[-1:]))
+        assert (turn.said.strip(), turn.follows_reply, DIALOGUE[1].content in turn.earlier) == (
+            "Who is it?",
+            True,
+            True,
+        )
+        assert (first.said.strip(), first.follows_reply) == ("Who is it?", False)
+        assert chat.last_turn(chat.prompt(asked) + chat.plain("I")) is None
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "none"])
@@ -73,12 +85,6 @@ def test_an_end_token_that_swallows_its_line_break():
     chat, messages = ChatFormat(tokenizer), [message._asdict() for message in DIALOGUE]
     ids = chat.dialogue(DIALOGUE)[0]
     assert ids == tokenizer.apply_chat_template(messages)["input_ids"] and sum(chat.message_ends(ids)) == 4
-
-
-def test_a_reply_that_was_cut_short_does_not_teach_stopping():
-    chat = chat_format("chatml")
-    labels = chat.dialogue(DIALOGUE, cut_short={"Hello."})[1]
-    assert chat.tokenizer.decode([label for label in labels if label != IGNORE]) == "Hello.Bye.<|im_end|>"
 
 
 def test_bytes_that_are_no_text_are_named():

@@ -5,12 +5,13 @@ import torch
 
 import memtool
 from memtool.backbones.decoders import FAMILIES, empty_decoder
-from memtool.backbones.loading import Checkpoint
+from memtool.backbones.loading import Backbone, Checkpoint
 from memtool.data.chat_format import ChatFormat
 from memtool.data.episodes import Episode, Message, exchange
 from memtool.deltamem.config import DeltaMemConfig
-from memtool.deltamem.network import Network
+from memtool.deltamem.model import DeltaMem
 from memtool.deltamem.stream import Stream
+from memtool.tensors import size_in_bytes
 from tests import tiny
 
 
@@ -42,8 +43,10 @@ def test_family(family, attention, recall_head, tied, tmp_path):
         torch.testing.assert_close(stream.feed(ids[:, 39:].expand(2, 1))[0], logits[0, 39:], atol=2e-4, rtol=0)
 
     # Training reaches every layer, the same with checkpointing.
-    example = model.encode(Episode((Message("user", "Ann has 3."),), (exchange("Ann?", "3"), exchange("Who?", "Ann"))))
-    trained = {name: tensor for name, tensor in model.adapter_tensors().items() if tensor.requires_grad}
+    dialogues = exchange("Ann?", "Three"), exchange("Who?", "Ann"), exchange("Who?", "She")
+    example = model.encode(Episode((Message("user", "Ann has 3."),), dialogues))
+    trained = {name: tensor for name, tensor in model.adapter_tensors().items() if name.startswith("layers.")}
+    trained |= dict(model.recall.head.profile.named_parameters()) if recall_head else {}
     plain, recomputed = (
         dict(zip(trained, torch.autograd.grad(model.loss([example], [0], on).total, [*trained.values()]), strict=True))
         for on in (False, True)
@@ -60,7 +63,7 @@ def test_in_bf16_it_trains_and_reads_close_to_fp32(backbone, settings, device, t
     exact, ids = memtool.load(tmp_path, device="cpu", dtype="float32"), tiny.random_ids(2, 30)
     memory = memtool.Conversation(rough, regime="paper", max_new_tokens=4)
     memory.say("The code is 4417.")
-    assert {tensor.dtype for tensor in memory.memory.tensors.values()} == {torch.float32}
+    assert memory.memory.tensors["states"].dtype == torch.float32
     expected = exact.logits(ids, memory.memory)
     assert (rough.logits(ids, memory.memory).cpu() - expected).norm() < 0.05 * expected.norm()
 
@@ -100,13 +103,22 @@ def test_an_unsupported_model_is_refused_by_name(config, message, tmp_path):
         memtool.attach("deltamem", tmp_path)
 
 
-@pytest.mark.parametrize(("writes", "count"), [("tsw", 4_866_336), ("msw", 19_465_344)])
-def test_parameter_count_on_qwen3_4b(writes, count):
+def on_qwen3_4b(**settings):
     shape = {"model_type": "qwen3", "hidden_size": 2560, "num_hidden_layers": 36, "intermediate_size": 9728}
     shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
-    model = empty_decoder(Checkpoint("Qwen3-4B", None, shape))
-    network = Network(model, ChatFormat(tiny.tokenizer()), DeltaMemConfig(recall_head=False, writes=writes))
-    assert sum(tensor.numel() for tensor in network.parameters()) == count
+    checkpoint = Checkpoint("Qwen3-4B", None, shape)
+    backbone = Backbone(checkpoint, empty_decoder(checkpoint), ChatFormat(tiny.tokenizer()))
+    return DeltaMem(backbone, DeltaMemConfig(**settings))
+
+
+@pytest.mark.parametrize(("writes", "count"), [("tsw", 4_866_336), ("msw", 19_465_344)])
+def test_parameter_count_on_qwen3_4b(writes, count):
+    assert sum(tensor.numel() for tensor in on_qwen3_4b(recall_head=False, writes=writes).network.parameters()) == count
+
+
+def test_the_default_memory_and_adapter_stay_small_on_qwen3_4b():
+    model = on_qwen3_4b()
+    assert size_in_bytes(model._empty_tensors()) < 64e6 and size_in_bytes(model.adapter_tensors()) < 128e6
 
 
 @pytest.mark.parametrize(

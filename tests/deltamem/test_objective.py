@@ -9,8 +9,11 @@ from memtool.data.episodes import Episode, Message, exchange
 from tests import tiny
 
 EPISODES = [
-    Episode((Message("user", "Ann has 3 cats. " * 4),), (exchange("How many?", "3"), exchange("How so?", "Ann") * 2)),
-    Episode((Message("user", "Bo"), Message("assistant", "Hi")), (exchange("Who is it, then?", "It is Bo."),)),
+    Episode((Message("user", "Ann has 3 cats. " * 4),), (exchange("How many?", "3!"), exchange("How so?", "Ann") * 2)),
+    Episode(
+        (Message("user", "Bo"), Message("assistant", "Hi")),
+        (exchange("Who is it, then?", "It is Bo."), exchange("Who?", "Bo")),
+    ),
 ]
 KINDS = [{}, {"steer_writes": True}, tiny.PAPER, tiny.PAPER | {"writes": "ssw"}, tiny.PAPER | {"writes": "msw"}]
 
@@ -19,7 +22,7 @@ def gradients(model, batches, checkpointing=False):
     model.network.zero_grad()
     for batch in batches:
         model.loss([model.encode(episode) for episode in batch], [0] * len(batch), checkpointing).total.backward()
-    return {name: tensor.grad.clone() for name, tensor in model.network.named_parameters()}
+    return {name: tensor.grad.clone() for name, tensor in model.network.named_parameters() if tensor.grad is not None}
 
 
 @pytest.mark.parametrize("settings", KINDS)

@@ -14,6 +14,6 @@ def test_smollm2_is_itself_with_an_empty_memory_and_holds_a_note():
     assert model.generate(prompt, max_new_tokens=8) == chat.decode(expected[0, ids.shape[1] :])
 
     memory = model.write(NOTE)
-    stored = memory.tensors["recall.counts"].nonzero()[:, 0].tolist()
+    stored = memory.tensors["recall.seen"].any(0).nonzero()[:, 0].tolist()
     assert set(stored) == set(chat.plain(f" {NOTE}"))  # nothing of the default system turn
     assert memory.sources[0].held > 0.9

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+from memtool.deltamem.layer import DeltaLayer
 from memtool.deltamem.scan import function, scan
 from tests.deltamem.test_scan import as_views, assert_matches_oracle, draw, needs_cuda, results
 
@@ -17,7 +18,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource, make_backend  # noqa: E402
 from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
-from memtool.deltamem.scan import cuda, programs  # noqa: E402
+from memtool.deltamem.scan import cuda, programs, token_step  # noqa: E402
 
 PROGRAMS = ("compose", "carry", "walk", "walk_back")
 HOPPER = GPUTarget("cuda", 90, 32)
@@ -31,6 +32,26 @@ def interpreted_checks():
     assert_matches_oracle(triton_scan, as_views(*draw(2, 9, 2, 3, gate=-1.0)))
     q, k, v, beta, state = draw(1, 6, 1, 1)
     assert torch.equal(triton_scan(q, k, v, 0 * beta, state)[1], state)
+    assert_token_step_matches_the_layer("cpu")
+
+
+def assert_token_step_matches_the_layer(device):
+    torch.manual_seed(0)
+    layer = DeltaLayer(600, {"o": 4}, heads=2, rank=3, alpha=1.0).requires_grad_(False)
+    layer.qkvb.normal_(std=0.05)
+    layer.beta_bias.normal_()
+    x, state, writes = torch.randn(3, 1, 600), torch.randn(3, 2, 3, 3), torch.tensor([[True], [False], [True]])
+    expected = layer.write_tokens(x, state, writes)
+    inputs = [each.to(device) for each in (x, layer.qkvb, layer.beta_bias, state)]
+    for mask, final in (writes.to(device), expected.state), (None, state):
+        found = [each.cpu() for each in token_step.token_step(*inputs, mask)]
+        torch.testing.assert_close(found, [expected.reads, final], atol=1e-5, rtol=0)
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_the_token_step_matches_the_layer_on_a_gpu():
+    assert_token_step_matches_the_layer("cuda")
 
 
 def test_matches_the_oracle_under_the_interpreter(pytestconfig):
@@ -49,15 +70,17 @@ def launches(monkeypatch):
         bind = create_function_from_signature(program.signature, program.params, make_backend(HOPPER))
         recorded.append((program, kwargs, *bind(*args, **kwargs)))
 
-    for name in PROGRAMS:
-        program = getattr(programs, name)
+    for program in *(getattr(programs, name) for name in PROGRAMS), token_step.program:
         monkeypatch.setattr(program, "run", partial(record, program))
     return recorded
 
 
 def test_compiles_for_sm_90(launches):
     results(triton_scan, draw(1, 300, 1, 8))
-    assert {program.__name__ for program, *_ in launches} == set(PROGRAMS)
+    x, weights = torch.zeros(1, 1, 2560, dtype=torch.bfloat16), (torch.zeros(32, 2560), torch.zeros(8))
+    for writes in None, torch.ones(1, 1, dtype=torch.bool):
+        token_step.token_step(x, *weights, torch.zeros(1, 1, 8, 8), writes)
+    assert {program.__name__ for program, *_ in launches} == {*PROGRAMS, "program"}
     for program, kwargs, *bound in launches:
         options, *source = program._pack_args(make_backend(HOPPER), kwargs, *bound)
         ptx = triton.compile(ASTSource(program, *source), HOPPER, options.__dict__).asm["ptx"]

@@ -18,7 +18,9 @@ from memtool.training import checkpoints, plan
 from tests import tiny
 
 QUICK = {"device": "cpu", "dtype": "float32", "batch_size": 4, "micro_batch_size": 4, "learning_rate": 0.01}
-RECALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in (tiny.RECALL | QUICK).items()]
+RECALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in (tiny.RECALL | QUICK).items()] + [
+    "--generated=0"
+]
 
 
 @pytest.fixture
@@ -29,7 +31,9 @@ def data(tmp_path):
 @pytest.fixture
 def train(backbone, tmp_path):
     def run(name="run", **settings):
-        return memtool.train("deltamem", backbone, output=tmp_path / name, **tiny.RECALL | QUICK | settings)
+        return memtool.train(
+            "deltamem", backbone, output=tmp_path / name, **tiny.RECALL | QUICK | {"generated": 0} | settings
+        )
 
     return run
 
@@ -60,7 +64,7 @@ def test_it_learns_saves_just_the_adapter_and_leaves_the_backbone(train, data, b
     )
     assert len(set(log[-1]["validation"].values())) == 2
     trainable = {name for name, tensor in model.adapter_tensors().items() if tensor.requires_grad}
-    calibrated = {"recall.mean", "recall.whitening", "recall.log_prior"} if model.config.recall_head else set()
+    calibrated = {name for name in model.adapter_tensors() if name.startswith("recall.features.")}
     assert weights(tmp_path / "run").keys() == trainable | calibrated
     assert not list((tmp_path / "run").glob("*checkpoint*"))
     stored = load_file(backbone / "model.safetensors")
@@ -68,12 +72,14 @@ def test_it_learns_saves_just_the_adapter_and_leaves_the_backbone(train, data, b
 
 
 def test_accumulation_and_two_processes_give_the_same_steps(train, data, backbone, tmp_path):
-    train("whole", data=data, steps=3)
-    train("accumulated", data=data, steps=3, micro_batch_size=1)
+    train("whole", data=data, steps=3, generated=6)
+    train("accumulated", data=data, steps=3, generated=6, micro_batch_size=1)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "memtool", "train", "deltamem"]
     flags = ["--backbone", backbone, "--data", data, "--steps=3", "-o", tmp_path / "two"]
-    done = subprocess.run([*launch, *command, *flags, *RECALL_FLAGS], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [*launch, *command, *flags, *RECALL_FLAGS, "--generated=6"], capture_output=True, text=True, timeout=300
+    )
     assert done.stdout.count("Saved the adapter") == 1, done.stderr
     for name in "accumulated", "two":
         for ours, theirs in zip(log_of(tmp_path / name), log_of(tmp_path / "whole"), strict=True):
@@ -85,7 +91,7 @@ def test_accumulation_and_two_processes_give_the_same_steps(train, data, backbon
 @pytest.mark.parametrize("built_in", [False, True])
 def test_six_steps_equal_three_and_three_across_an_epochs_end(train, data, tmp_path, built_in):
     settings = {"steps": 6, "save_every": 3} | (
-        {"batch_size": 1, "validation_episodes": 2} if built_in else {"data": data}
+        {"batch_size": 1, "validation_episodes": 2} if built_in else {"data": data, "generated": 4}
     )
     train("unbroken", **settings)
     with pytest.raises(KeyboardInterrupt):
@@ -203,7 +209,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_loaded(tmp_path, monkey
 def test_a_4bit_backbone_trains(data, tmp_path, settings, device):
     pytest.importorskip("bitsandbytes")
     backbone = tiny.build_backbone(tmp_path / "backbone", hidden_size=64, intermediate_size=64)
-    options = tiny.RECALL | QUICK | settings | {"device": device, "gradient_checkpointing": True}
+    options = tiny.RECALL | QUICK | settings | {"device": device, "generated": 0, "gradient_checkpointing": True}
     model = memtool.train(
         "deltamem", backbone, output=tmp_path / "run", data=data, steps=12, load_in_4bit=True, **options
     )

@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from random import Random
+from typing import Any
 
-from memtool.data.generated.values import SLOT, capitalised, choose, draw, fill, table
+from memtool.data.generated.values import SLOT, capitalised, choose, fill, table
 
 _SINGULAR = {"s": "s", "es": "es", "do": "does", "is": "is", "has": "has", "was": "was"}
 _PLURAL = {"s": "", "es": "", "do": "do", "is": "are", "has": "have", "was": "were"}
@@ -18,57 +20,103 @@ class Question:
     text: str
     answer: str
     value: str
-    lead: str  # the answer up to its value
+    sense: str  # the same for questions that differ only in a choice of words
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fact:
     statement: str  # without a capital or a full stop, so that it can be joined to others
     questions: tuple[Question, ...]
+    relation: dict[str, str]
+    slots: dict[str, str]
 
 
-def _subject(rng: Random) -> dict[str, str]:
+ME = {"S": "I", "P": "my", "O": "me", **_PLURAL, "is": "am", "was": "was"}
+
+
+def named(name: str, plural: bool = False) -> dict[str, str]:
+    return {"S": name, "P": f"{name}'s", "O": name, **(_PLURAL if plural else _SINGULAR)}
+
+
+def any_subject(rng: Random) -> dict[str, str]:
     kind = rng.random()
-    if kind < 0.5:
-        return {"S": "I", "P": "my", "O": "me", **_PLURAL, "is": "am", "was": "was"}
-    if kind < 0.62:
+    if kind < 0.42:
+        return ME
+    if kind < 0.52:
         return {"S": "we", "P": "our", "O": "us", **_PLURAL}
-    name = draw(rng, "first") if kind < 0.88 else f"my {draw(rng, 'relative')}"
-    return {"S": name, "P": f"{name}'s", "O": name, **_SINGULAR}
+    return named(fill(rng, "{first}" if kind < 0.72 else "{first} {last}" if kind < 0.9 else "my {relative}"))
 
 
-def _fact(rng: Random, relation: dict[str, str]) -> Fact:
-    slots = _subject(rng)
-    statement = fill(rng, choose(rng, relation["say"]), slots)
-    questions = []
+def has_subject(wording: str) -> bool:
+    return bool(re.search(r"\{[SPO]\}", wording))
+
+
+def _sense(question: str, slots: dict[str, str]) -> str:
+    return SLOT.sub(lambda match: "" if "/" in match[1] else slots[match[1] + match[2]], question)
+
+
+def questions(rng: Random, relation: dict[str, str], slots: dict[str, str]) -> tuple[Question, ...]:
+    """Those that need no slot beyond `slots`, but for a choice of words."""
+    made = []
     for pair in relation["ask"].split("|"):
         question, answer = (side.strip() for side in pair.split("="))
-        last = list(SLOT.finditer(answer))[-1]
-        lead, value, rest = (fill(rng, part, slots) for part in (answer[: last.start()], last[0], answer[last.end() :]))
-        lead = capitalised(_SPEAKER.sub(lambda match: _TO_LISTENER[match[0]], lead))
-        questions.append(Question(fill(rng, question, slots), f"{lead}{value}{rest}.", value, lead.strip()))
-    return Fact(statement, tuple(questions))
+        needed = [*(slot for slot in SLOT.findall(question) if "/" not in slot[0]), *SLOT.findall(answer)]
+        if all(name + number in slots for name, number in needed):
+            last = list(SLOT.finditer(answer))[-1]
+            parts = answer[: last.start()], last[0], answer[last.end() :]
+            lead, value, rest = (fill(rng, part, slots) for part in parts)
+            lead = capitalised(_SPEAKER.sub(lambda match: _TO_LISTENER[match[0]], lead))
+            made.append(
+                Question(fill(rng, question, dict(slots)), f"{lead}{value}{rest}.", value, _sense(question, slots))
+            )
+    return tuple(made)
+
+
+def make_fact(rng: Random, relation: dict[str, str], given: dict[str, str]) -> Fact:
+    """`given` holds the subject, and any other slots that are settled."""
+    wordings = relation["say"].split("|")
+    if given["S"] not in ("I", "we"):  # a wording that names nobody is about whoever wrote it
+        wordings = list(filter(has_subject, wordings)) or wordings
+    wording, slots = rng.choice(wordings).strip(), dict(given)
+    statement = fill(rng, wording, slots)
+    told = {name: value for name, value in slots.items() if name in ME or f"{{{name}}}" in wording}
+    return Fact(statement, questions(rng, relation, told), relation, told)
+
+
+@cache
+def relations() -> list[dict[str, Any]]:
+    rows = [(family, ["", *row.split("; ")]) for family in table("paraphrases") for row in family["rows"]]
+    return table("facts") + [
+        {part: re.sub(r"<(\d)>", lambda match: row[int(match[1])], family[part]) for part in ("say", "ask")}  # noqa: B023
+        | {"weight": 1.5 * family["weight"] / len(family["rows"])}
+        for family, row in rows
+    ]
+
+
+def any_relation(rng: Random) -> dict[str, Any]:
+    return rng.choices(relations(), [relation.get("weight", 1) for relation in relations()])[0]
+
+
+def is_new(fact: Fact, asked: set[str]) -> bool:
+    """Whether no question of `asked` is one of this fact's. If so, they join `asked`."""
+    texts = {question.sense for question in fact.questions}
+    if not texts or texts & asked:
+        return False
+    asked |= texts
+    return True
 
 
 def make_facts(rng: Random, count: int) -> list[Fact]:
     """Facts that no question confuses. Some share a relation, so that the kind of value alone does not answer."""
-    relations = table("facts")
-    weights = [relation.get("weight", 1) for relation in relations]
-    facts: list[Fact] = []
-    used: list[dict[str, str]] = []
-    asked: set[str] = set()
+    facts, asked = list[Fact](), set[str]()
     while len(facts) < count:
-        relation = rng.choice(used) if used and rng.random() < 0.2 else rng.choices(relations, weights)[0]
-        fact = _fact(rng, relation)
-        texts = {question.text for question in fact.questions}
-        if not texts & asked:
-            asked |= texts
-            used.append(relation)
+        relation = rng.choice(facts).relation if facts and rng.random() < 0.2 else any_relation(rng)
+        if is_new(fact := make_fact(rng, relation, any_subject(rng)), asked):
             facts.append(fact)
     return facts
 
 
-def _phrase(rng: Random, kind: str) -> str:
+def phrase(rng: Random, kind: str) -> str:
     return fill(rng, choose(rng, table("prompts")[kind]))
 
 
@@ -76,11 +124,16 @@ def tell(rng: Random, fact: Fact) -> str:
     """A fact as a sentence without its full stop, now and then with words around it."""
     text = fact.statement
     if rng.random() < 0.12:
-        closer = _phrase(rng, "closer")
+        closer = phrase(rng, "closer")
         text += closer if closer.startswith(",") else f" {closer}"
     if rng.random() < 0.08:
-        text = f"{_phrase(rng, 'opener')} {text}"
+        text = f"{phrase(rng, 'opener')} {text}"
     return re.sub(r"\bI am\b", "I'm", text) if rng.random() < 0.5 else text
+
+
+def statement(rng: Random, fact: Fact) -> str:
+    """A fact as someone types it in a chat."""
+    return capitalised(tell(rng, fact)) + rng.choice((".", ".", ".", "", "!"))
 
 
 def make_note(rng: Random, facts: list[Fact]) -> str:
@@ -92,10 +145,10 @@ def make_note(rng: Random, facts: list[Fact]) -> str:
         else:
             sentences.append(capitalised(tell(rng, fact)))
         if rng.random() < 0.12:
-            sentences.append(capitalised(_phrase(rng, "aside")))
+            sentences.append(capitalised(phrase(rng, "aside")))
     bullet, stop, gap = rng.choice([("", ".", " ")] * 4 + [("", ".", "\n"), ("- ", ".", "\n"), ("- ", "", "\n")])
     note = gap.join(bullet + sentence + stop for sentence in sentences)
-    return f"{_phrase(rng, 'heading')}\n\n{note}" if len(facts) > 2 and rng.random() < 0.3 else note
+    return f"{phrase(rng, 'heading')}\n\n{note}" if len(facts) > 2 and rng.random() < 0.3 else note
 
 
 def ask(rng: Random, question: Question) -> str:
@@ -105,13 +158,9 @@ def ask(rng: Random, question: Question) -> str:
         text = re.sub(r"^(What|Who|Where|When) is\b", r"\1's", text)
     style = rng.random()
     if style < 0.06:
-        return f"{_phrase(rng, 'request')} {text[0].lower()}{text[1:]}"
+        return f"{phrase(rng, 'request')} {text[0].lower()}{text[1:]}"
     if style < 0.14:
         return text[0].lower() + text[1:].rstrip(rng.choice(("?", "")))
     if style < 0.22:
         return re.sub(r"^(?:What|Who) is ((?:my|the|our) .*)\?$", r"Tell me \1.", text)
     return text
-
-
-def unrelated_prompt(rng: Random) -> str:
-    return _phrase(rng, "unrelated")

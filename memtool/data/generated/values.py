@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-SLOT = re.compile(r"\{([A-Za-z_]+)(\d?)\}")
+SLOT = re.compile(r"\{([A-Za-z_/ ]+)(\d?)\}")
 _ONSETS = "b br c ch d dr f g gr h j k kl l m n p pr qu r s sh st t th tr v w y z".split()  # noqa: SIM905
 _VOWELS = "a a e e i i o o u ai ea ou y".split()  # noqa: SIM905
 _CODAS = ["", "", "", "", "n", "l", "r", "s", "k", "x", "m", "nd", "tt"]
@@ -54,6 +54,8 @@ def capitalised(text: str) -> str:
 
 def draw(rng: Random, kind: str) -> str:
     """One value of a kind, such as `city`; `City` gives it a capital."""
+    if "/" in kind:
+        return choose(rng, kind, "/")
     if kind[0].isupper():
         return capitalised(draw(rng, kind.lower()))
     if kind in _MAKERS:

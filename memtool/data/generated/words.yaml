@@ -122,3 +122,8 @@ noun: >-
   oak, ocean, orchard, otter, owl, paddle, panda, pearl, pebble, pencil, pepper, pillow, pine, planet, pocket, quartz,
   raven, ribbon, river, rocket, saddle, shadow, shell, silk, sparrow, spoon, storm, summit, thistle, thunder, tiger,
   timber, tower, tulip, tunnel, turtle, valley, violet, wagon, walrus, whale, wheel, willow, window, wolf, zebra
+past: >-
+  planted, painted, ordered, repaired, booked, printed, signed, designed, cooked, tested, packed, rented, borrowed, adopted,
+  installed, recorded, removed, approved, published, measured, discovered, launched, donated, selected, reviewed, imported
+value: '{anything}, {anything}, {name}, {code}, {handle}, {work}, {amount}, {food}, {product}, {colour}, {version}'
+label: number, ID, code, reference, serial, tag, key, account, pass

@@ -1,1 +1,1 @@
-"""The recall head: a wide delta-rule state at the output, which holds facts. It is our addition to the paper."""
+"""The recall head: an associative memory that holds facts, and answers from them. It is our addition to the paper."""

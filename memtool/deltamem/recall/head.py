@@ -1,162 +1,169 @@
-"""The recall head's weights: hidden states to keys, and reads of the state to logits.
+"""The recall head's weights: profiles for the words of a text, and the judgement of what a question calls up.
 
-The head points: it scores each token that the memory has seen, and a gate decides how much probability they get.
-The scorer sees how strongly the state returns a candidate, more than which token it is, so what it learns on generated
-facts carries over to real text.
+The judge sees how a question's words lie around a candidate, far more than which words they are, so what it learns on
+some texts carries over to others.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
-from memtool.deltamem.recall.state import VALUES, Readout
+from memtool.deltamem.recall.lookup import MATCHES, STATISTICS, Evidence
+from memtool.deltamem.recall.state import PROFILE_WIDTH, REACH
 
-LOOKBACK = 128  # tokens of the conversation that make a query
-HIDDEN, MATCH = 48, 16
-PROFILE_WIDTH = HIDDEN + MATCH
-_QUERIES = 3
-_FEATURES = 2 * _QUERIES * VALUES + 7
-_REPLY_DECAY = 0.8
-# Learning rates, relative to the run's. Maps from hidden states go slowly, or they learn the episodes' wording.
-RATES = dict(profile=0.15, wanted=0.15, salience=0.15, evidence=4, score=4, situation=0.3, confidence=1.5, gate=3)
+ANSWER_WORDS = 16
+_WORD, _ROLE, _PAIR, _ASKED, _HIDDEN = 64, 8, 24, 64, 96
+_NEIGHBOURS = (-1, 0, 1, 2)
+_NEVER = -1e4
 
 
-def _linear(inputs: int, outputs: int, start: float = 1.0) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs)
-    with torch.no_grad():
-        linear.weight.mul_(start)
-        linear.bias.zero_()
-    return linear
+class Reply(IntEnum):
+    QUOTE, UNKNOWN, OWN = range(3)  # OWN is the backbone's
 
 
-class Cues(NamedTuple):
-    """What the conversation offers at each of n positions."""
+class Judgement(NamedTuple):
+    """Of Q questions, each with at most C candidates."""
 
-    queries: Tensor  # [n, 3, key width]: its own key, the turn before, and its turn so far
-    mentioned: Tensor  # [n, 2, candidates]: which candidates those two turns hold
-    rarity: Tensor  # [n], of its token
-    familiar: Tensor  # [n, 4]: of each of the two turns, the weighted share that the memory has seen, and the rest
+    replies: Tensor  # [Q, 3], the log-probability of each Reply
+    starts: Tensor  # [Q, C], the log-probability that the answer starts at a candidate
+    candidates: Tensor  # [Q, C, _HIDDEN]
+
+
+def _network(*widths: int) -> nn.Sequential:
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(*layers[:-1])
 
 
 class RecallHead(nn.Module):
-    mean: Tensor
-    whitening: Tensor
-    log_prior: Tensor
-    closing_ids: Tensor
-    template_ids: Tensor
-
-    def __init__(
-        self,
-        hidden: int,
-        taps: int,
-        width: int,
-        vocab: int,
-        closing_ids: Collection[int],
-        template_ids: Collection[int],
-    ) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.width = min(width, taps * hidden)
-        self.summary_width = min(256, self.width)
-        self.register_buffer("mean", torch.zeros(taps * hidden))
-        self.register_buffer("whitening", torch.eye(taps * hidden, self.width))
-        self.register_buffer("log_prior", torch.full((vocab,), -10.0))  # how common the backbone finds each token
-        self.register_buffer("closing_ids", torch.tensor(sorted(closing_ids)), persistent=False)
-        self.register_buffer("template_ids", torch.tensor(sorted(template_ids)), persistent=False)
+        self.text_word = nn.Linear(width, _WORD)
+        self.profile = _network(len(_NEIGHBOURS) * _WORD, 2 * PROFILE_WIDTH, PROFILE_WIDTH)
+        self.question_word = nn.Linear(width, 2 * _ASKED)
+        self.role = nn.Linear(2 * _ASKED, _ROLE + 3)
+        self.word = _network(_ROLE + STATISTICS, 2 * _PAIR, 2 * _PAIR + 1)
+        self.match = nn.Linear(MATCHES, 2 * _PAIR)
+        self.nearness = nn.Parameter(torch.zeros(2 * (REACH + 3), _PAIR))
+        self.nearness_trend = nn.Linear(8, _PAIR, bias=False)
+        self.sentence = _network(6 * _PAIR + 1, _HIDDEN, _HIDDEN // 2)
+        self.candidate = nn.Linear(2 * _PAIR + _HIDDEN // 2 + 2 * PROFILE_WIDTH, _HIDDEN)
+        self.wanted = nn.Linear(_ASKED, PROFILE_WIDTH + _HIDDEN)
+        self.refine = _network(_HIDDEN, _HIDDEN, _HIDDEN)
+        self.start = nn.Linear(_HIDDEN, 1)
+        self.superseded = _network(_HIDDEN + 4, 32, 1)
+        self.end = _network(3 * _HIDDEN + ANSWER_WORDS, _HIDDEN, 1)
+        self.sentence_end = nn.Parameter(torch.zeros(_HIDDEN))
+        self.intent = _network(_ASKED, 32, 3)
+        self.found = _network(_HIDDEN + _HIDDEN // 2 + 4, 64, 2)
 
-        self.profile = _linear(2 * self.summary_width, PROFILE_WIDTH, start=0.0)
-        self.wanted = _linear(self.summary_width, PROFILE_WIDTH, start=0.5)
-        self.salience = _linear(self.summary_width, 1, start=0.0)
-        self.evidence = _linear(_FEATURES, HIDDEN)
-        self.score = _linear(HIDDEN, 1)
-        self.situation = _linear(hidden + self.summary_width, HIDDEN, start=0.5)
-        self.confidence = _linear(HIDDEN + 8, HIDDEN)
-        self.gate = _linear(HIDDEN, 1, start=0.0)
+    def profiles(self, features: Tensor, neighbours: Tensor) -> Tensor:
+        """[words, width] -> [n, PROFILE_WIDTH] of unit mean square, for n rows of `self.neighbours`."""
+        words = F.pad(F.gelu(self.text_word(features)), (0, 0, 0, 1))
+        return F.rms_norm(self.profile(words[neighbours].flatten(1)), (PROFILE_WIDTH,))
 
     @staticmethod
-    def features(taps: Sequence[Tensor]) -> Tensor:
-        return torch.cat([F.normalize(tap.float(), dim=-1) for tap in taps], dim=-1)
+    def neighbours(sentences: np.ndarray) -> np.ndarray:
+        """For the words of these sentences, which words make each one's profile; -1 beyond its sentence."""
+        others = np.arange(len(sentences))[:, None] + _NEIGHBOURS
+        near = others.clip(0, len(sentences) - 1)
+        return np.where((near == others) & (sentences[near] == sentences[:, None]), near, -1)
 
-    def keys(self, taps: Sequence[Tensor]) -> Tensor:
-        """k = unit(W (joined unit hidden states − mean)), [..., width]."""
-        return F.normalize((self.features(taps) - self.mean) @ self.whitening, dim=-1)
+    def forward(
+        self, questions: Sequence[Tensor], evidence: Sequence[Evidence], profiles: Sequence[Tensor]
+    ) -> Judgement:
+        """For each question its words' features [J, width], its evidence and its candidates' profiles."""
+        device = self.start.weight.device
 
-    @torch.no_grad()
-    def fit_keys(self, features: Tensor, prior: Tensor) -> None:
-        """Principal components of `features` [tokens, taps·hidden], partly whitened, the largest first."""
-        self.mean.copy_(features.mean(0))
-        count = min(self.width + 32, *features.shape)
-        _, spread, directions = torch.svd_lowrank(features - self.mean, q=count, niter=2)
-        scale = (spread / spread[0]).clamp(min=1e-3) ** -0.7  # full whitening gives noise as much weight as meaning
-        self.whitening.zero_()[:, :count] = (directions * scale)[:, : self.width]
-        self.log_prior.copy_((prior + 1e-7).log())
+        def stacked(field: str, padding: int = 0) -> Tensor:
+            arrays = [getattr(each, field) for each in evidence]
+            whole = np.full((len(arrays), *np.max([array.shape for array in arrays], 0)), padding, arrays[0].dtype)
+            for row, array in zip(whole, arrays, strict=True):
+                row[tuple(map(slice, array.shape))] = array
+            return torch.from_numpy(whole).to(device)
 
-    def profiles(self, keys: Tensor) -> Tensor:
-        """[length, width] -> [length, PROFILE_WIDTH]: each token's part in the text, from its key and the last."""
-        summary = self._summary(keys.detach())
-        return self.profile(torch.cat([summary, F.pad(summary[:-1], (0, 0, 1, 0))], dim=-1))
+        statistics, owners, messages = stacked("statistics", -1), stacked("owners", -1), stacked("messages", -1)
+        rows = torch.arange(len(owners), device=device)[:, None]
+        words = F.gelu(self.question_word(pad_sequence(list(questions), batch_first=True)))
+        roles, attention = self.role(words).split([_ROLE, 3], dim=-1)
+        attention = attention.masked_fill(statistics[..., :1] < 0, _NEVER).softmax(1)
+        asked, intent = (attention[..., :2, None] * words.unflatten(-1, (2, -1))).sum(1).unbind(1)
+        own, weights = self.word(torch.cat([roles.tanh(), statistics], -1)).split(2 * _PAIR, dim=-1)
+        weights = (weights.sigmoid() * (statistics[..., :1] > 0))[:, None]  # [Q, 1, J, 1]
 
-    def cues(self, memory: Readout, ids: Tensor, keys: Tensor, mask: Tensor, count: int) -> Cues:
-        """For rows [batch, length], at the last `count` positions of each, row by row."""
-        last = slice(-count, None)
-        closes = (torch.isin(ids, self.closing_ids) & mask).long()
-        turn, position = closes.cumsum(1) - closes, mask.cumsum(1)
-        distance, turns_back = position[:, last, None] - position[:, None], turn[:, last, None] - turn[:, None]
-        visible = (distance >= 0) & (distance < LOOKBACK) & mask[:, None]
-        members = torch.stack([visible & (turns_back == 1), visible & (turns_back == 0)], dim=2).float()
+        def pooled(pairs: Tensor) -> list[Tensor]:
+            weighted = weights * pairs.relu()
+            return [weighted.sum(2) / (weights.sum(2) + 0.1) * 2, weighted.max(2).values]
 
-        rarity = ((-self.log_prior[ids] - 4) / 6).clamp(0.05, 1) * ~torch.isin(ids, self.template_ids)
-        weights = members * (2 * rarity * self.salience(self._summary(keys))[..., 0].sigmoid())[:, None, None]
-        fading = _REPLY_DECAY ** distance.clamp(0, LOOKBACK)
-        weights = weights * torch.stack([torch.ones_like(fading), fading], dim=2)
-        matches = (ids[..., None] == memory.tokens).float()
-        unseen = (weights * (1 - matches.sum(-1))[:, None, None]).sum(-1)
-        weights = weights / (weights.sum(-1, keepdim=True) + 0.1)
-        familiar = torch.cat([(weights * matches.sum(-1)[:, None, None]).sum(-1), unseen.log1p()], dim=-1)
-        pooled = (weights.flatten(1, 2) @ keys).unflatten(1, (-1, 2))
-        mentioned = (members.flatten(1, 2) @ matches).unflatten(1, (-1, 2))
-        queries = torch.cat([keys[:, last, None], pooled], dim=2)
-        return Cues(*(cue.flatten(0, 1) for cue in (queries, mentioned.clamp(max=1), rarity[:, last], familiar)))
+        for_sentence, for_candidate = (own[:, None] + 3 * self.match(stacked("matches").float())).chunk(2, dim=-1)
+        members = owners[:, None] == torch.arange(messages.shape[1], device=device)[:, None]  # [Q, K, C]
+        cover = torch.cat(pooled(for_sentence), -1)
+        real = (messages >= 0)[..., None]
+        rivals = cover.masked_fill(~real, _NEVER).amax(1, keepdim=True)
+        mass = cover[..., :_PAIR] * weights.sum(2) / 4
+        lengths = members.sum(-1, keepdim=True).log1p() - 2.5
+        sentences = self.sentence(torch.cat([cover, rivals - cover, mass, mass.square() / 4, lengths], -1))
 
-    def forward(self, memory: Readout, cues: Cues, hidden: Tensor, logits: Tensor) -> Tensor:
-        """Logits [n, vocab] with probability moved to what the memory points at:
+        sides = stacked("nearness").long()
+        near = F.embedding(sides[..., 0] * (REACH + 3) + sides[..., 1], self._nearness_table())
+        wanted, bias = self.wanted(asked)[:, None].split([PROFILE_WIDTH, _HIDDEN], dim=-1)
+        played = pad_sequence(list(profiles), batch_first=True)
+        parts = [*pooled(near + for_candidate[rows, owners]), sentences[rows, owners], played / 2, played * wanted]
+        candidates = F.gelu(self.candidate(torch.cat(parts, -1)) + bias)
+        candidates = candidates + self.refine(candidates)
+        scores = (2 * self.start(candidates)[..., 0] + (played * wanted).sum(-1) / 4).masked_fill(owners < 0, _NEVER)
+        scores = scores + self._superseded(scores, members, messages, sentences)[rows, owners]
 
-        p′(y) ∝ p(y) + exp(gate) · softmax(score)(y)        over the candidates y
+        starts = scores.log_softmax(-1)
+        share, intent = starts.exp()[:, None], self.intent(intent)
+        doubts = torch.stack([scores.logsumexp(-1) / 8, starts.amax(-1), *intent[:, 1:].tanh().T], dim=-1)
+        seen = (share @ torch.cat([candidates, sentences[rows, owners]], -1))[:, 0]
+        found, bears = self.found(torch.cat([seen, doubts], -1)).unbind(-1)
+        personal = intent[:, 0] + bears  # whether only the memory could have known
+        otherwise = (F.logsigmoid(-2 * found) + F.logsigmoid(each) for each in (personal, -personal))
+        return Judgement(torch.stack([F.logsigmoid(2 * found), *otherwise], -1), starts, candidates)
+
+    def _nearness_table(self) -> Tensor:
+        """A vector for each pair of readings, before and after: smooth in the distance, plus what each has learned."""
+        reading = torch.arange(REACH + 3, device=self.nearness.device)[:, None]
+        trends = (reading > 1) * reading.new_tensor([0.01, 0.5, 0.75, 0.92], dtype=torch.float) ** (
+            REACH + 1 - reading
+        ).clamp(min=0)
+        trends[-1] = 0  # the candidate is the question's word itself
+        before, after = (3 * self.nearness_trend(torch.block_diag(trends, trends)) + 2 * self.nearness).chunk(2)
+        return (before[:, None] + after).flatten(0, 1)
+
+    def _superseded(self, scores: Tensor, members: Tensor, messages: Tensor, sentences: Tensor) -> Tensor:
+        """[Q, K]: what a sentence's score loses to the best one in a later message, which may have changed its fact."""
+        best = scores[:, None].masked_fill(~members, _NEVER).logsumexp(-1)
+        rival, which = best[:, None].masked_fill(messages[:, None] <= messages[..., None], _NEVER).max(-1)
+        lead = (rival - best).clamp(-24, 24)
+        figures = torch.stack([lead / 8, (lead / 3 + 1).tanh(), best.clamp(min=-40) / 8, rival.clamp(min=-40) / 8], -1)
+        later = sentences.gather(1, which[..., None].expand_as(sentences))
+        return (
+            -4
+            * F.softplus(self.superseded(torch.cat([sentences, later, figures], -1))[..., 0] - 2)
+            * (rival > _NEVER / 2)
+        )
+
+    def ends(self, candidates: Tensor, quotes: Sequence[Sequence[int]]) -> Tensor:
+        """[quotes, ANSWER_WORDS], the log-probability that an answer ends with each word of a quote.
+
+        A quote is rows of `candidates` [n, _HIDDEN]: its words and the one that follows, -1 at a sentence's end.
         """
-        total = logits.logsumexp(-1, keepdim=True)
-        own = logits[:, memory.tokens]
-        log_p = (own - total).clamp(min=-30)
-        reads = memory.scores(cues.queries).flatten(1, 2)  # [n, queries·values, candidates]
-        relative = reads / (reads.amax(-1, keepdim=True).clamp(min=0) + 0.02)
-        others = torch.broadcast_tensors(
-            log_p / 4 + 2.5,
-            log_p.log_softmax(-1) / 4 + 2,
-            *(3 * cues.mentioned).unbind(1),
-            (memory.counts * (256 / memory.counts.sum()).clamp(max=1)).clamp(min=1).log(),
-            self.log_prior[memory.tokens] / 3 + 3,
-            2 * cues.rarity[:, None] - 1,
+        words = torch.tensor(
+            [[*quote, *[-2] * (ANSWER_WORDS + 1 - len(quote))] for quote in quotes], device=candidates.device
         )
-        features = torch.cat([6 * reads, 2 * relative, torch.stack(others, dim=1)], dim=1).mT
-
-        wanted = self.wanted(self._summary(cues.queries[:, 0]))
-        judged = F.gelu(self.evidence(features) + memory.profiles[:, :HIDDEN] + wanted[:, None, :HIDDEN])
-        scores = self.score(judged)[..., 0] + wanted[:, HIDDEN:] @ memory.profiles[:, HIDDEN:].T / 4
-        pointer = scores.log_softmax(-1)
-
-        share = pointer.exp()
-        doubts = [(share * pointer).sum(-1), (share * log_p).sum(-1) / 4, scores.amax(-1) / 4]
-        doubts.append((logits.amax(-1) - total[:, 0]).detach())
-        confidence = torch.cat(
-            [(share[:, None] @ judged)[:, 0], torch.stack(doubts, dim=-1), 6 * cues.familiar - 3], dim=-1
-        )
-        situation = torch.cat(
-            [F.rms_norm(hidden.float(), hidden.shape[-1:]), self._summary(cues.queries[:, 1])], dim=-1
-        )
-        gate = self.gate(F.gelu(self.situation(situation) + self.confidence(confidence))) - 2
-        return logits.index_copy(1, memory.tokens, torch.logaddexp(own, total + gate + pointer))
-
-    def _summary(self, keys: Tensor) -> Tensor:
-        """A key's largest components, at about unit size."""
-        return keys[..., : self.summary_width] * (0.625 * self.width**0.5)
+        vectors = torch.cat([candidates, self.sentence_end.expand(2, -1)])[words]
+        lengths = torch.ones(ANSWER_WORDS, ANSWER_WORDS, device=words.device).tril().expand(len(words), -1, -1)
+        parts = [vectors[:, :1].expand_as(vectors[:, 1:]), vectors[:, :-1], vectors[:, 1:], lengths]
+        stops = 2 * self.end(torch.cat(parts, -1))[..., 0]
+        # An answer goes on until it stops, so a far end is unlikely once a near one is likely.
+        reached = F.pad(F.logsigmoid(-stops).cumsum(-1)[:, :-1], (1, 0))
+        return (reached + F.logsigmoid(stops)).masked_fill(words[:, 1:] == -2, _NEVER).log_softmax(-1)

@@ -1,162 +1,136 @@
-"""The recall head's state: how text goes in, and what can be read out.
+"""What a write associates. Each sentence gets a tag, which binds its associations and keeps them apart from others'.
 
-Keys are whitened hidden states. Each key stores three values: the next token, the tokens after it in its sentence and
-the tokens before it. The last is how "Who owns billing?" finds a name that stood before its cue. A token's value is a
-fixed pseudo-random code, so the state's size does not depend on the backbone.
+links      which cues, tokens and continuations go with a tag
+nearness   how close a cue stood to a word, and on which side
+profiles   a learned summary of the part that a word played
+
+The tables are split into shelves. When all are full the oldest is emptied, so recall does not blur as text is added.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from enum import IntEnum
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from memtool.tensors import Tensors
+from memtool.deltamem.recall import tables
+from memtool.deltamem.recall.tables import key
+from memtool.deltamem.recall.text import Parsed, joined
+from memtool.tensors import Layout, Tensors
 
-CODE_WIDTH = 512
-VALUES = 3
-RIDGE = 0.3
-# How firmly earlier writes resist a new one. At 1 all writes make one least-squares fit, and a changed fact ties with
-# its old value; at 0 this is the block delta rule, which wears away the other facts.
-INERTIA = 0.5
-_TOKEN_DECAY, _SENTENCE_DECAY = 0.95, 0.2
-_BLOCK, _REACH = 512, 64
-_CANDIDATE_BLOCK = 1024  # keeps a write's peak memory independent of how many tokens are distinct
-_PROBES = 256
+SHELVES = 8
+PROFILE_WIDTH = 64
+CONTEXT = 7  # tokens by which a continuation is known
+REACH = 16  # words
+EDGE = 1 << 30  # stands for a token beyond either end of a sentence
+LINKS, NEARNESS, PROFILES, SEEN, FILL = (f"recall.{name}" for name in ("links", "nearness", "profiles", "seen", "fill"))
+_LINK_BYTES, _NEARNESS_BYTES, _PROFILE_ROWS = 64, 96, 2.25  # for each token that a shelf has room for
 
 
-def state_shapes(width: int, vocab: int, profile_width: int) -> dict[str, tuple[int, ...]]:
+class Kind(IntEnum):
+    CUE, PAIR, LABEL, MARK, TOKENS, WORD, BEFORE, AFTER = range(1, 9)
+
+
+def layout(capacity: int, vocab: int, shelves: int = SHELVES) -> Layout:
+    room = capacity // shelves
     return {
-        "recall.state": (width, VALUES * CODE_WIDTH),  # S
-        "recall.gram": (width, width),  # KᵀK of all writes
-        "recall.counts": (vocab,),
-        "recall.profiles": (vocab, profile_width),  # per token, the sum of a learned summary of how it was used
+        LINKS: ((shelves, _LINK_BYTES * room), torch.uint8),
+        NEARNESS: ((shelves, _NEARNESS_BYTES * room), torch.uint8),
+        PROFILES: ((shelves, int(_PROFILE_ROWS * room), PROFILE_WIDTH), torch.float16),
+        SEEN: ((shelves, vocab), torch.bool),  # the tokens worth asking about
+        FILL: ((shelves, 2), torch.int64),  # sentences and tokens; shelves fill in order
     }
 
 
-def codes(ids: Tensor) -> Tensor:
-    """[tokens] -> [tokens, CODE_WIDTH] of ±1/√width. An integer hash, so every device and release gives the same."""
-    x = ids[:, None] * CODE_WIDTH + torch.arange(CODE_WIDTH, device=ids.device)
-    for _ in range(3):
-        x = ((x ^ (x >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
-    return ((x >> 31) * 2.0 - 1.0) / CODE_WIDTH**0.5
+def is_empty(tensors: Tensors) -> bool:
+    return not tensors[FILL].any()
 
 
-def _solve(gram: Tensor, right: Tensor, ridge: float) -> Tensor:
-    # Rounding in a Gram matrix grows with its trace, and must not outgrow the ridge.
-    shift = (ridge + 1e-6 * gram.trace()) * torch.eye(len(gram), device=gram.device)
-    device = "cpu" if gram.is_mps else gram.device  # MPS lacks cholesky_solve
-    factor = torch.linalg.cholesky_ex((gram + shift).to(device)).L  # a NaN passes, and is named where it arrives
-    return torch.cholesky_solve(right.to(device), factor).to(gram.device)
+def _runs(text: Parsed, tags: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """The keys of all runs of 1 to CONTEXT + 1 tokens, and each word's key: that of the three around its start."""
+    owners = np.repeat(text.sentences, np.diff([*text.starts, len(text.tokens)]))
+    places = np.arange(len(owners)) + 2 * owners + 1
+    tokens, owners = np.full(len(owners) + 2 * len(tags), EDGE), np.sort(np.r_[owners, 2 * [*range(len(tags))]])
+    tokens[places] = text.tokens
+    keys, runs = key(Kind.TOKENS, tags[owners]), []
+    for extra in range(min(CONTEXT + 1, len(tokens))):
+        keys = key(keys[: len(tokens) - extra], tokens[extra:])
+        runs.append(keys[owners[extra:] == owners[: len(keys)]])
+        if extra == 2:
+            words = key(keys[places[text.starts] - 1], Kind.WORD)
+    return runs, words
 
 
-class Readout(NamedTuple):
-    """One memory, prepared for reading. Only the tokens that were ever written are candidates."""
+def link(tensors: Tensors, shelf: int, text: Parsed) -> np.ndarray:
+    """Write all but the profiles, in place. Returns the words' keys."""
+    fill = tensors[FILL].numpy()[shelf]
+    tags = fill[0] + np.arange(len(text.marks))
+    runs, words = _runs(text, tags)
+    cues, cue_tags = text.cues[text.cues > 0], tags[text.sentences[text.cues > 0]]
+    marked, marks = text.marks.nonzero()
+    links = [
+        key(Kind.CUE, cue_tags, cues),
+        key(Kind.PAIR, cue_tags[1:], cues[:-1], cues[1:])[cue_tags[1:] == cue_tags[:-1]],
+        key(Kind.LABEL, tags[text.labels[:, 0]], text.labels[:, 1]),
+        key(Kind.MARK, tags[marked], marks),
+    ]
+    tables.mark(tensors[LINKS].numpy()[shelf], np.concatenate([*links, *runs, words]))
 
-    tokens: Tensor  # [candidates]
-    counts: Tensor  # [candidates]
-    profiles: Tensor  # [candidates, profile width]
-    state: Tensor
-    decoder: Tensor  # [CODE_WIDTH, candidates]
+    offsets = np.arange(-REACH, REACH + 1)
+    others = np.arange(len(words))[:, None] + offsets
+    near = others.clip(0, len(words) - 1)
+    word, step = (
+        (near == others) & (text.sentences[near] == text.sentences[:, None]) & (text.cues[near] > 0)
+    ).nonzero()
+    sides = np.where(offsets[step] > 0, Kind.AFTER, Kind.BEFORE)
+    keys = key(words[word], sides, text.cues[near[word, step]])
+    tables.raise_to(tensors[NEARNESS].numpy()[shelf], keys, REACH + 1 - abs(offsets[step]))
 
-    def scores(self, queries: Tensor) -> Tensor:
-        """[..., key width] -> [..., VALUES, candidates]: how much of each candidate each value holds."""
-        return (queries @ self.state).unflatten(-1, (VALUES, CODE_WIDTH)) @ self.decoder
-
-
-def _decoders(tokens: Tensor) -> Iterator[Tensor]:
-    """[CODE_WIDTH, tokens], block by block: least squares from a value to its tokens, near exact below CODE_WIDTH."""
-    blocks = tokens.split(_CANDIDATE_BLOCK)
-    gram = torch.zeros(CODE_WIDTH, CODE_WIDTH, device=tokens.device)
-    for table in map(codes, blocks):
-        gram.addmm_(table.T, table)
-    for table in map(codes, blocks):
-        decoder = _solve(gram, table.T, 0.1)
-        yield decoder / (decoder * table.T).sum(0)
-
-
-def readout(tensors: Tensors) -> Readout | None:
-    """None for a memory with nothing in it."""
-    tokens = tensors["recall.counts"].nonzero()[:, 0]
-    if not len(tokens):
-        return None
-    counts, state = tensors["recall.counts"][tokens], tensors["recall.state"]
-    # Reads of rare tokens shrink as the state fills. Making up for much of that lets common ones drown a reply.
-    crowding = (1 + counts.sum() / len(state)).clamp(max=1.5)
-    decoder = crowding * torch.cat([*_decoders(tokens)], dim=1)
-    return Readout(tokens, counts, tensors["recall.profiles"][tokens] / counts[:, None], state, decoder)
-
-
-@dataclass
-class Probes:
-    """An even sample of written keys and their next tokens, to test what a memory holds."""
-
-    keys: Tensor
-    targets: Tensor
-    stride: int = 1
-    seen: int = 0
-
-    def add(self, keys: Tensor, targets: Tensor) -> None:
-        taken = slice(-self.seen % self.stride, None, self.stride)
-        self.keys, self.targets = torch.cat([self.keys, keys[taken]]), torch.cat([self.targets, targets[taken]])
-        self.seen += len(keys)
-        while len(self.keys) > _PROBES:
-            self.keys, self.targets, self.stride = self.keys[::2], self.targets[::2], 2 * self.stride
-
-    def held_by(self, tensors: Tensors) -> float:
-        """The share of the sample for which the state alone ranks the true next token first."""
-        tokens = tensors["recall.counts"].nonzero()[:, 0]
-        if not len(tokens) or not len(self.keys):
-            return 0.0
-        following = self.keys @ tensors["recall.state"][:, :CODE_WIDTH]
-        best = [(following @ decoder).max(-1) for decoder in _decoders(tokens)]
-        block = torch.stack([each.values for each in best]).argmax(0)
-        chosen = block * _CANDIDATE_BLOCK + torch.stack([each.indices for each in best]).gather(0, block[None])[0]
-        return (tokens[chosen] == self.targets).float().mean().item()
+    tensors[SEEN].numpy()[shelf, text.tokens] = True
+    fill += len(tags), len(text.tokens)
+    return words
 
 
 class Writer:
-    """Gathers one write in memory that does not grow with the text, then applies the delta rule to all of it at once:
-
-    S += (ridge·I + inertia·G + KᵀK)⁻¹ Kᵀ(V − K S)        G += KᵀK
-    """
+    """Adds passages to a copy of a state, holding no more than one shelf's worth of them at a time."""
 
     def __init__(self, before: Tensors) -> None:
-        self.before = before
-        self.gram = torch.zeros_like(before["recall.gram"])
-        self.cross = torch.zeros_like(before["recall.state"])
-        self.counts, self.profiles = before["recall.counts"].clone(), before["recall.profiles"].clone()
-        self.probes = Probes(self.gram[:0], torch.zeros(0, dtype=torch.long, device=self.gram.device))
+        self.tensors = {
+            name: before[name].clone(memory_format=torch.contiguous_format)
+            for name in (LINKS, NEARNESS, PROFILES, SEEN, FILL)
+        }
+        self.room = before[LINKS].shape[1] // _LINK_BYTES
+        self.shelf = max(int(before[FILL][:, 1].count_nonzero()) - 1, 0)
+        self.forgotten = 0  # tokens
+        self._waiting: list[tuple[Parsed, Tensor]] = []
+        self._used = int(before[FILL][self.shelf, 1])
 
-    def add(self, ids: Tensor, keys: Tensor, profiles: Tensor, said: Tensor, sentences: Tensor) -> None:
-        """One window, all [length, ...]. Only tokens that were `said`, by a person or a document, are stored."""
-        self.counts.index_add_(0, ids, said.float())
-        self.profiles.index_add_(0, ids, profiles * said[:, None])
-        keys, leads = keys.detach(), F.pad(said[1:], (0, 1))
-        self.probes.add(keys[leads], ids.roll(-1)[leads])
-        keys = keys * (said | leads)[:, None]
-        values = codes(ids) * said[:, None]
-        following = F.pad(values[1:], (0, 0, 0, 1))
-        position = torch.arange(len(ids), device=ids.device)
-        for start in range(0, len(ids), _BLOCK):
-            here, near = slice(start, start + _BLOCK), slice(max(start - _REACH, 0), start + _BLOCK + _REACH)
-            distance = position[near] - position[here, None]
-            closeness = (
-                _TOKEN_DECAY ** distance.abs() * _SENTENCE_DECAY ** (sentences[near] - sentences[here, None]).abs()
-            )
-            closeness = closeness * (distance.abs() <= _REACH) * (closeness > 1e-4)  # denormals are slow
-            after, before = (closeness * (distance > 0)) @ values[near], (closeness * (distance < 0)) @ values[near]
-            self.gram.addmm_(keys[here].T, keys[here])
-            self.cross.addmm_(keys[here].T, torch.cat([following[here], after, before], dim=1))
+    def add(self, text: Parsed, profiles: Tensor) -> None:
+        """One passage, and its words' profiles."""
+        if self._used and self._used + len(text.tokens) > self.room:
+            self._flush()
+            self._next_shelf()
+        self._waiting.append((text, profiles))
+        self._used += len(text.tokens)
 
     def finish(self) -> Tensors:
-        state, gram = self.before["recall.state"], self.before["recall.gram"]
-        error = self.cross - self.gram @ state if state.any() else self.cross
-        return {
-            "recall.state": state + _solve(INERTIA * gram + self.gram, error, RIDGE),
-            "recall.gram": gram + self.gram,
-            "recall.counts": self.counts,
-            "recall.profiles": self.profiles,
-        }
+        self._flush()
+        return self.tensors
+
+    def _flush(self) -> None:
+        if self._waiting:
+            texts, profiles = zip(*self._waiting, strict=True)
+            keys, firsts = np.unique(link(self.tensors, self.shelf, joined(texts)), return_index=True)
+            tables.associate(self.tensors[PROFILES][self.shelf], keys, torch.cat(profiles)[firsts])
+        self._waiting = []
+
+    def _next_shelf(self) -> None:
+        self._used = 0
+        if self.shelf + 1 < len(self.tensors[FILL]):
+            self.shelf += 1
+            return
+        self.forgotten += int(self.tensors[FILL][0, 1])
+        for tensor in self.tensors.values():
+            for shelf in range(self.shelf):
+                tensor[shelf] = tensor[shelf + 1]
+            tensor[-1] = 0

@@ -9,6 +9,7 @@ A kernel is a module with two functions:
 other states from it, because undoing a step would divide by 1 − 2β and 1 − β, either of which can be zero.
 """
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -38,6 +39,13 @@ def scan(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor) -> tuple[
         return apply(_kernel("cuda"), *inputs)
     reads, final = apply(_kernel("cpu"), *(x.cpu() for x in inputs))
     return reads.to(q.device), final.to(q.device)
+
+
+def fused_step(x: Tensor) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """The program that does a layer's whole step on `x` [batch, length, width], where there is one."""
+    if x.shape[1] == 1 and x.is_cuda and not torch.is_grad_enabled() and _has_triton():
+        return _kernel("token_step").token_step
+    return None
 
 
 def apply(kernel: ModuleType, *inputs: Tensor) -> tuple[Tensor, Tensor]:

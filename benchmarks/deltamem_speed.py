@@ -1,0 +1,127 @@
+"""δ-mem through Python, against the bare backbone and against LoRA."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import peft
+import torch
+from torch.nn import functional as F
+
+from benchmarks.common import deltamem, prose, race, random_backbone, random_ids, sizes, twin
+from memtool.data.episodes import Message
+from memtool.deltamem.objective import Dialogue, Example
+from memtool.deltamem.windows import token_windows
+
+QUESTION = "What does an assignment statement do?"
+_NEW_TOKENS, _READ = 64, 256
+
+
+def _adapters(backbone):
+    return {"paper's layers": deltamem(backbone, recall_head=False), "default": deltamem(backbone)}
+
+
+def _bare_generate(backbone, text, tokens):
+    ids = torch.tensor([backbone.chat.prompt([Message("user", text)])], device=backbone.device)
+    backbone.model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=tokens,
+        min_new_tokens=tokens,
+        pad_token_id=0,
+    )
+
+
+@torch.no_grad()
+def write(arguments):
+    """The baseline is one forward pass without logits. Each contender tokenises the text itself."""
+    backbone = random_backbone(arguments)
+
+    def bare(text):
+        backbone.model.base_model(torch.tensor([backbone.chat.plain(text)], device=backbone.device), use_cache=False)
+
+    writers = {"bare": bare} | {name: model.write for name, model in _adapters(backbone).items()}
+    for each in writers.values():
+        each(prose(backbone, 100))
+    for tokens in sizes(arguments, 1024, 8192, *[32768] * torch.cuda.is_available()):
+        runs = {name: partial(each, prose(backbone, tokens)) for name, each in writers.items()}
+        yield from race(f"write {tokens:,} tokens", runs, arguments.repeats)
+
+
+@torch.no_grad()
+def decode(arguments):
+    """Whole replies, with their prompts, against transformers' `generate`."""
+    backbone = random_backbone(arguments)
+    backbone.chat.stop_ids = frozenset()
+    paper, default = _adapters(backbone).values()
+    replies = {"bare": partial(_bare_generate, backbone)}
+    for name, model, regime in (
+        ("paper's layers", paper, "state"),
+        ("paper's regime", paper, "paper"),
+        ("default", default, "state"),
+    ):
+        generate = partial(model.generate, memory=model.write(prose(backbone, 200)), regime=regime)
+        replies[name] = lambda text, tokens, generate=generate: generate(text, max_new_tokens=tokens)
+    for reply in replies.values():
+        reply(QUESTION, 2)
+    tokens = _NEW_TOKENS * (4 if torch.cuda.is_available() else 1)
+    for length in sizes(arguments, 16, 1024):
+        runs = {name: partial(reply, prose(backbone, length), tokens) for name, reply in replies.items()}
+        yield from race(f"decode {tokens} tokens after {length:,}", runs, arguments.repeats)
+
+
+@torch.no_grad()
+def first_token(arguments):
+    """Ours opens the file, consults the head, and then runs the backbone too, which a quoted answer would not need."""
+    backbone = random_backbone(arguments)
+    model = deltamem(backbone)
+    with tempfile.TemporaryDirectory() as folder:
+        for tokens in sizes(arguments, 1000, 8000):
+            model.write(text := prose(backbone, tokens)).save(path := Path(folder, "state.pt"))
+            runs = {"bare": partial(_bare_generate, backbone, f"{text}\n\n{QUESTION}", 1)}
+            runs[""] = lambda path=path: model.generate(QUESTION, model.load_memory(path), max_new_tokens=1)
+            yield from race(f"first token from a saved memory of {tokens:,} tokens", runs, arguments.repeats)
+
+
+def _stepper(backbone, parameters, loss):
+    optimiser = torch.optim.AdamW([each for each in parameters if each.requires_grad], lr=1e-5)
+
+    def run(written):
+        optimiser.zero_grad()
+        loss(random_ids(backbone, written), random_ids(backbone, _READ + 1)).backward()
+        optimiser.step()
+
+    return run
+
+
+def _lora_loss(model, context, dialogue):
+    first = model.model(context, use_cache=False).last_hidden_state.float().mean()  # makes this pass run backward too
+    return first + F.cross_entropy(model(dialogue[:, :-1], use_cache=False).logits[0].float(), dialogue[0, 1:])
+
+
+def _layers_loss(model, checkpointing, context, dialogue):
+    windows, ids = (
+        token_windows(model.backbone.chat, context[0].tolist(), model.config.write_window),
+        dialogue[0].tolist(),
+    )
+    return model.loss([Example(list(windows), [Dialogue(ids[:-1], ids[1:])], False)], [0], checkpointing).total
+
+
+def step(arguments):
+    """The baseline is the same two passes, forward and backward, with a rank-8 PEFT LoRA on q and o."""
+    backbone = random_backbone(arguments)
+    lora = peft.get_peft_model(twin(backbone).model, peft.LoraConfig(r=8, target_modules=["q_proj", "o_proj"]))
+    steps = {"LoRA": _stepper(backbone, lora.parameters(), partial(_lora_loss, lora.base_model.model))}
+    paper, default = _adapters(backbone).values()
+    for name, model, checkpointing in (
+        ("paper's layers", paper, False),
+        ("checkpointed", paper, True),
+        ("default's layers", default, False),
+    ):
+        steps[name] = _stepper(backbone, model.network.parameters(), partial(_layers_loss, model, checkpointing))
+    for each in steps.values():
+        each(16)
+    for written in sizes(arguments, 1024, 8192 if torch.cuda.is_available() else 4096):
+        runs = {name: partial(each, written) for name, each in steps.items()}
+        yield from race(f"δ-mem step, {written:,} tokens written and {_READ} read", runs, arguments.repeats)

@@ -1,0 +1,52 @@
+"""Every path against its baseline, as ratios within one run.
+
+    python -m benchmarks.speed [PATH...] [--small] [--repeats N]
+
+Weights are random and at real shapes, so nothing is downloaded: Qwen3-4B's and LLaDA-MoE's on a GPU, and
+SmolLM2-135M's on a CPU. The path `demo` runs only when it is named; it downloads a model and trains it.
+"""
+
+import argparse
+import gc
+
+import torch
+
+from benchmarks import commands_speed, deltamem_speed, memdlm_speed, scan
+from benchmarks.common import SHAPES
+
+PATHS = {
+    "scan": scan.rows,
+    "write": deltamem_speed.write,
+    "decode": deltamem_speed.decode,
+    "first-token": deltamem_speed.first_token,
+    "step": deltamem_speed.step,
+    "memdlm-step": memdlm_speed.step,
+    "diffusion": memdlm_speed.decoding,
+    "commands": commands_speed.commands,
+    "demo": commands_speed.demo,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=", ".join(PATHS))
+    parser.add_argument("--small", action="store_true", help="only the smallest size of each path")
+    parser.add_argument("--shape", choices=SHAPES)
+    parser.add_argument("--dtype")
+    parser.add_argument("--repeats", type=int, default=5, help="the most rounds; none starts after 20 seconds")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.paths) - set(PATHS):
+        parser.error(f"{min(unknown)} is no path")
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {torch.get_num_threads()} threads")
+    print("\n| Path | Baseline s | Ours s | Ours / baseline | Baseline MB | Ours MB |\n|---|" + "--:|" * 5)
+    for name in arguments.paths or [name for name in PATHS if name != "demo"]:
+        for label, baseline, ours in PATHS[name](arguments):
+            cells = [f"{baseline.seconds:.3g}" if baseline else "", f"{ours.seconds:.3g}"]
+            cells += [f"{ours.seconds / baseline.seconds:.3g}" if baseline else ""]
+            cells += [f"{each.peak_bytes / 1e6:,.0f}" if each else "" for each in (baseline, ours)]
+            print("|", " | ".join([label, *cells]), "|", flush=True)
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""What a question's words call up from a state. Nothing here is learned."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from memtool.deltamem.recall import tables
+from memtool.deltamem.recall.state import CONTEXT, EDGE, FILL, LINKS, NEARNESS, PROFILES, REACH, SEEN, Kind
+from memtool.deltamem.recall.tables import key
+from memtool.deltamem.recall.text import Words, cue
+from memtool.tensors import Tensors
+
+MATCHES, STATISTICS = 9, 4
+_SENTENCES, _HEADINGS = 10, 2  # so many are looked at closely
+_ALIKE = 0.14  # from this cosine on, a token stands in for a word of the question
+_ANSWER_TOKENS = 64
+
+# Of some tokens, the cosine [words, tokens] with each word of a question, and their cues.
+Likeness = Callable[[Words, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class Evidence(NamedTuple):
+    """For a question of J words, the K sentences that it calls up, and their C words: the candidates."""
+
+    statistics: np.ndarray  # [J, STATISTICS], on how common each word is in the memory
+    matches: np.ndarray  # [K, J, MATCHES], where a word is found in or around a sentence
+    sentences: np.ndarray  # [K], numbered through all shelves, oldest first
+    messages: np.ndarray  # [K]
+    owners: np.ndarray  # [C], which of the K
+    keys: np.ndarray  # [C]
+    openings: np.ndarray  # [C, 3], the token before a candidate and the two from its start
+    nearness: np.ndarray  # [C, J, 2], before and after it: 0 where the sentence lacks the word, 1 where it is far
+
+
+class Quote(NamedTuple):
+    """What follows a candidate in its sentence."""
+
+    words: list[int]  # candidates, the first being that one
+    tokens: list[list[int]]  # of each word
+    following: int  # the candidate after the last, or -1 at the sentence's end
+
+
+class Lookup:
+    def __init__(self, tensors: Tensors, likeness: Likeness) -> None:
+        self.links, self.nearness, self.likeness = tensors[LINKS].numpy(), tensors[NEARNESS].numpy(), likeness
+        self.profiles, counts = tensors[PROFILES], tensors[FILL].numpy()[:, 0]
+        self.shelves = np.repeat(np.arange(len(counts)), counts)
+        self.tags = np.arange(counts.sum()) - (counts.cumsum() - counts)[self.shelves]
+        self.vocabulary = np.r_[np.flatnonzero(tensors[SEEN].numpy().any(0)), EDGE]
+        is_heading, opens = self._linked(Kind.MARK, np.arange(2))
+        self.messages = opens.cumsum()
+        latest = np.maximum.accumulate(np.where(is_heading, np.arange(len(opens)), -1))
+        self.headings = np.where(self.messages[latest] == self.messages, latest, -1)
+
+    def _linked(self, kind: Kind, *parts: np.ndarray, among: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """[parts, sentences]"""
+        keys = key(kind, self.tags[among], *(part[:, None] for part in parts))
+        return tables.marked(self.links, self.shelves[among], keys)
+
+    def evidence(self, question: Words) -> Evidence:
+        cues = np.array([*map(cue, question.texts)])
+        here, labelled = self._linked(Kind.CUE, cues), self._linked(Kind.LABEL, cues)
+        counts, total = here.sum(1), len(self.tags)
+        rarity = np.log((total + 1) / (counts + 0.5))
+        headed = here[:, self.headings] & (self.headings >= 0)
+        goes_on = np.diff(self.messages) == 0
+        before, after = (
+            np.pad(here[:, :-1] & goes_on, ((0, 0), (1, 0))),
+            np.pad(here[:, 1:] & goes_on, ((0, 0), (0, 1))),
+        )
+
+        overlap = rarity @ np.maximum(here, np.maximum(0.8 * labelled, 0.3 * (before | headed)))
+        best = np.argsort(overlap, kind="stable")[::-1][:_SENTENCES]  # of equals, the latest
+        above = {self.headings[each]: each for each in best[:_HEADINGS][::-1] if self.headings[each] >= 0}
+        chosen = np.unique([*best, *above])
+        below = np.stack([(here | labelled)[:, above.get(each, 0)] & (each in above) for each in chosen], axis=1)
+
+        words = cues.nonzero()[0]
+        pairs = np.zeros((2, len(cues), len(chosen)))
+        pairs[0, words[:-1]] = pairs[1, words[1:]] = self._linked(
+            Kind.PAIR, cues[words[:-1]], cues[words[1:]], among=chosen
+        )
+        bags = self._linked(Kind.TOKENS, self.vocabulary, among=chosen).T
+        alike, found = self._stand_ins(question, bags)
+        found = np.where(here[:, chosen], cues[:, None], found)
+        around = (each[:, chosen] for each in (here, labelled, headed, before, after))
+        matches = np.stack([*around, below, *pairs, np.where(here[:, chosen], 0, 3 * alike)]).T
+
+        owners, keys, openings = self._candidates(chosen, bags)
+        nearness = np.zeros((len(keys), len(cues), 2), np.uint8)
+        candidate, word = found.T[owners].nonzero()
+        near = key(keys[candidate, None], [Kind.BEFORE, Kind.AFTER], found[word, owners[candidate], None])
+        shelves = self.shelves[chosen[owners[candidate]], None]
+        nearness[candidate, word] = 1 + tables.strength(self.nearness, shelves, near).clip(max=REACH + 1)
+        statistics = np.stack([cues > 0, counts == 0, np.log1p(counts).clip(max=4) / 2, counts / (total + 4)], axis=1)
+        return Evidence(
+            statistics.astype(np.float32),
+            matches.astype(np.float16),
+            chosen,
+            self.messages[chosen],
+            owners,
+            keys,
+            openings,
+            nearness,
+        )
+
+    def _stand_ins(self, question: Words, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each word and sentence, the cosine of the likest token, and its cue or 0; both [J, K]."""
+        present = bags[:, :-1].any(0)
+        cosines, cues = self.likeness(question, self.vocabulary[:-1][present])
+        within = cosines[:, None] * bags[:, :-1][:, present]
+        alike = within.max(-1)
+        return alike, cues[within.argmax(-1)] * (alike > _ALIKE)
+
+    def _candidates(self, chosen: np.ndarray, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Grows runs of three tokens, and keeps those at which a word starts."""
+        owners, members = bags.nonzero()
+        tokens = np.full((len(chosen), bags.sum(1).max()), EDGE + 1)  # padded with what is no token
+        tokens[owners, np.arange(len(owners)) - np.searchsorted(owners, owners)] = self.vocabulary[members]
+        runs = self.vocabulary[members, None]
+        keys, shelves = key(Kind.TOKENS, self.tags[chosen[owners]], runs[:, 0]), self.shelves[chosen]
+        for _ in range(2):
+            longer = key(keys[:, None], tokens[owners])
+            run, member = tables.marked(self.links, shelves[owners, None], longer).nonzero()
+            keys, runs, owners = longer[run, member], np.c_[runs[run], tokens[owners[run], member]], owners[run]
+        keys = key(keys, Kind.WORD)
+        starts = tables.marked(self.links, shelves[owners], keys)
+        return owners[starts], keys[starts], runs[starts]
+
+    def played(self, evidence: Evidence) -> Tensor:
+        """The candidates' profiles."""
+        return tables.associated(self.profiles, self.shelves[evidence.sentences[evidence.owners]], evidence.keys)
+
+    def held(self, text: Words) -> int:
+        """How many tokens of a sentence follow from those before them, under the tag that its words call up."""
+        run = np.array([EDGE, *text.ids])
+        opens_alike = self._linked(Kind.TOKENS, *run[: CONTEXT + 1, None])[0]
+        sentence = (self._linked(Kind.CUE, np.array([*map(cue, text.texts)])).sum(0) + opens_alike).argmax()
+        keys = key(Kind.TOKENS, self.tags[sentence], run)
+        ends = []
+        for extra in range(1, min(CONTEXT + 1, len(run))):
+            keys = key(keys[:-1], run[extra:])
+            ends.append(keys[:1])
+        return int(tables.marked(self.links, self.shelves[sentence], np.concatenate([*ends, keys[1:]])).sum())
+
+    def following(self, sentence: int, context: Sequence[int], among: np.ndarray) -> np.ndarray:
+        """Those of the tokens `among` that came after `context` in a sentence."""
+        keys = key(Kind.TOKENS, self.tags[sentence], *context[-CONTEXT:], among)
+        return among[tables.marked(self.links, self.shelves[sentence], keys)]
+
+    def quote(self, evidence: Evidence, start: int, length: int) -> Quote:
+        """Up to `length` words."""
+        owner = evidence.owners[start]
+        sentence, own = evidence.sentences[owner], (evidence.owners == owner).nonzero()[0]
+        words = dict(zip(map(tuple, evidence.openings[own].tolist()), own.tolist(), strict=True))
+        bag = self.vocabulary[self._linked(Kind.TOKENS, self.vocabulary, among=sentence[None])[:, 0]]
+        run, quote = evidence.openings[start].tolist(), Quote([], [], -1)
+        while True:
+            if (word := words.get(tuple(run[-3:]))) is not None:
+                if len(quote.words) == length or len(run) > _ANSWER_TOKENS:
+                    return quote._replace(following=word)
+                quote.words.append(word)
+                quote.tokens.append([])
+            quote.tokens[-1].append(run[-2])
+            if (
+                run[-1] == EDGE
+                or len(run) > 2 * _ANSWER_TOKENS
+                or not len(options := self.following(sentence, run, bag))
+            ):
+                return quote
+            # Where a sentence repeats itself, leave the loop rather than go round it again.
+            run.append(min(options.tolist(), key=run.count))

@@ -1,0 +1,101 @@
+"""Decoding from buffers that never move, so that a GPU replays a whole step from one CUDA graph.
+
+Otherwise a step is over a thousand launches, and the GPU waits for Python.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from memtool.deltamem.steering import Pass
+from memtool.deltamem.stream import Stream
+
+ROOM = 256  # steps on one set of buffers; attention also runs over the part that is still empty
+WORTH_FROM = 6  # a capture costs about two plain steps, so it waits until a reply has shown that it goes on
+
+
+def can_replay(stream: Stream, write: bool) -> bool:
+    """A sliding cache, a shared prefix and a message that is still open all change shape as they go."""
+    writes_messages = write and stream.network.config.writes == "ssw" and not stream.is_silent
+    return stream.cache is not None and not (any(stream.cache.is_sliding) or stream.offset or writes_messages)
+
+
+def pays(stream: Stream) -> bool:
+    return stream.network.device.type == "cuda"
+
+
+class _StaticCache:
+    def __init__(self, cache: Any, column: Tensor) -> None:
+        self.column = column
+        self.pairs = [[F.pad(each, (0, 0, 0, ROOM)) for each in (layer.keys, layer.values)] for layer in cache.layers]
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        return tuple(
+            old.index_copy_(2, self.column, new) for old, new in zip(self.pairs[layer], (keys, values), strict=True)
+        )
+
+
+class Replay:
+    """Takes a stream over for up to ROOM steps. `close` hands it back, as if it had been fed the same tokens."""
+
+    def __init__(self, stream: Stream, write: bool) -> None:
+        self.stream, self.steps, dtype = stream, 0, stream.network.decoder.trunk.dtype
+        self.positions = stream.mask.sum(1, keepdim=True)
+        self.ids, self.column = torch.zeros_like(self.positions), self.positions.new_full((1,), len(stream))
+        self.mask = torch.where(F.pad(stream.mask, (0, ROOM)), 0, torch.finfo(dtype).min).to(dtype)[:, None, None]
+        self.cache, self.states = _StaticCache(stream.cache, self.column), torch.stack(stream.states)
+        self.writes = torch.ones_like(self.ids, dtype=torch.bool) if write else None
+        self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self._hand_back()  # which frees the stream's own copy of the cache
+
+    def _step(self) -> Tensor:
+        network = self.stream.network
+        self.mask.index_fill_(3, self.column, 0)
+        run = None if self.stream.is_silent else Pass(list(self.states), self.writes)
+        hidden = network.hidden(run, self.ids, mask=self.mask, positions=self.positions, cache=self.cache)
+        if run and self.writes is not None:
+            self.states.copy_(torch.stack(run.final_states()))
+        self.positions.add_(1).clamp_(
+            max=self.stream.network.decoder.config.max_position_embeddings - 1
+        )  # of finished rows
+        self.column += 1
+        return network.decoder.logits(hidden[:, -1])
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """[batch] -> the next logits, [batch, vocab], which the next call may overwrite."""
+        self.ids.copy_(tokens[:, None])
+        self.steps += 1
+        if self._graph:
+            self._graph[0].replay()
+            return self._graph[1]
+        return self._step_and_capture() if self.steps == 1 and self.ids.is_cuda else self._step()
+
+    def _step_and_capture(self) -> Tensor:
+        """A step that waits for the device, as routing to experts may, cannot be captured; such steps stay plain."""
+        with torch.cuda.device_of(self.ids):
+            mode, side = torch.cuda.get_sync_debug_mode(), torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(side):
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    logits = self._step()
+                finally:
+                    torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.synchronize()
+            if not any("called a synchronizing" in str(each.message) for each in caught):
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                    self._graph = graph, self._step()
+        return logits
+
+    def _hand_back(self) -> None:
+        for layer, pair in zip(self.stream.cache.layers, self.cache.pairs, strict=True):
+            layer.keys, layer.values = (each[:, :, : len(self.stream)] for each in pair)
+
+    def close(self) -> None:
+        self.stream.mask, self.stream.states = F.pad(self.stream.mask, (0, self.steps), value=True), list(self.states)
+        self._hand_back()

@@ -1,0 +1,98 @@
+"""Decoding from static buffers equals plain decoding. A CPU runs the same step, without the CUDA graph around it."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import memtool
+from memtool.deltamem import replay
+from memtool.deltamem.config import DeltaMemDecoding
+from memtool.deltamem.decoding import decode
+from memtool.deltamem.stream import Stream
+from tests import tiny
+
+PROMPTS = ["Hi", "What is the code of the gate?", "Where?"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Runs a function plainly and then with replays, whose buffers hold 5 steps. Also returns those replays."""
+    monkeypatch.setattr(replay, "ROOM", 5)
+    monkeypatch.setattr(replay, "WORTH_FROM", 2)
+    closed, close = [], replay.Replay.close
+    monkeypatch.setattr(replay.Replay, "close", lambda self: (closed.append(self), close(self)))
+
+    def run(work):
+        results = []
+        for pays in False, True:
+            monkeypatch.setattr(replay, "pays", lambda stream, pays=pays: pays)
+            results.append(work())
+        return *results, closed
+
+    return run
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("regime", ["state", "paper"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_padded_batch_whose_rows_end_apart_is_the_same(both_ways, family, regime, device, tmp_path):
+    model = tiny.active(tiny.build_backbone(tmp_path, family), device, **tiny.PAPER, writes="msw")
+    memories = [model.write("The code is 4417."), model.empty_memory(), model.write("Bees.")]
+    chat, rows = model.backbone.chat, [model.backbone.chat.plain(prompt) for prompt in PROMPTS]
+
+    def generate():
+        return decode(
+            Stream(model.network, [each.tensors for each in memories]),
+            rows,
+            [4, 18, 9],
+            DeltaMemDecoding(regime=regime),
+        )
+
+    chat.stop_ids = frozenset()
+    plain, replayed, replays = both_ways(torch.no_grad()(generate))
+    assert plain == replayed and bool(replays) != ("sliding_window" in tiny.FAMILIES[family])
+    if device == "cuda" and family != "qwen3_moe":
+        assert all(each._graph for each in replays)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("settings", [{}, tiny.PAPER])
+def test_a_chat_goes_on_from_a_replay_with_the_same_cache_and_states(both_ways, backbone, settings, device):
+    model = tiny.active(backbone, device, **settings)
+
+    def chat():
+        conversation = memtool.Conversation(model, regime="paper", max_new_tokens=13)
+        return [conversation.say(turn) for turn in ("I am Ann.", "Who am I?")], conversation.memory.tensors
+
+    plain, replayed, replays = both_ways(chat)
+    assert plain[0] == replayed[0] and len(replays) > 2
+    tiny.assert_same(plain[1], replayed[1], 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "gpt2", "phi3"])
+@torch.no_grad()
+def test_every_step_runs_the_same_operations_and_reads_no_value_back(family, tmp_path):
+    """Which is what a graph needs."""
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            steps[-1].append(
+                (str(operation), [str(getattr(each, "shape", each)) for each in args if not isinstance(each, list)])
+            )
+            return operation(*args, **kwargs or {})
+
+    model, steps = tiny.active(tiny.build_backbone(tmp_path, family), **tiny.PAPER), []
+    stream = Stream(model.network, [model.write("Hello").tensors])
+    stream.feed_rows([[40, 41, 42]])
+    step = replay.Replay(stream, write=False)
+    for token in torch.tensor([[50], [60]]):
+        steps.append([])
+        with Recorder():
+            step(token)
+    assert steps[0] == steps[1]
+    assert not [
+        name
+        for name, _ in steps[0]
+        if any(word in name for word in ("_local_scalar", "nonzero", "lift_fresh", "aten.equal"))
+    ]
