@@ -14,7 +14,8 @@ _LOAD = """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model, tokenizer = AutoModelForCausalLM.from_pretrained("backbone").to(device), AutoTokenizer.from_pretrained("backbone")
+model = AutoModelForCausalLM.from_pretrained("backbone").to(device)
+tokenizer = AutoTokenizer.from_pretrained("backbone")
 torch.set_grad_enabled(False)
 """
 _READ = _LOAD + 'model.base_model(**tokenizer(open("text.md").read(), return_tensors="pt").to(device), use_cache=False)'

@@ -78,10 +78,8 @@ def excite(model, seed=0):
 
 def active(backbone, device="cpu", **settings):
     """A δ-mem model, with the recall head unless told otherwise."""
-    fast_gates = {"layers": "all", "gate_bias": -1.5}  # so that a few tokens fill the states
-    return excite(
-        memtool.attach("deltamem", backbone, device=device, dtype="float32", **RECALL | fast_gates | settings)
-    )
+    strong = {"layers": "all", "gate_bias": -1.5, "alpha": 64} if settings.get("recall_head", True) else {}
+    return excite(memtool.attach("deltamem", backbone, device=device, dtype="float32", **RECALL | strong | settings))
 
 
 def random_ids(*shape, seed=0):

@@ -78,8 +78,13 @@ class ChatFormat:
         self.closing_ids: frozenset[int] = frozenset(footer[0] for footer in self._footers)
         self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
         self.pad_id: int = self.end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        one, other = self.follow_up("a"), self.follow_up("Z?")
-        self._before_turn, self._after_turn = common_start(one, other), common_start(one[::-1], other[::-1])[::-1]
+        # From whole prompts, since a tokenizer may cut a header otherwise when it stands alone.
+        pairs = [
+            [self.prompt([*earlier, Message("user", text)]) for text in ("a", "Z?")]
+            for earlier in ((), exchange("a", "b"), exchange("a", "Y!"))
+        ]
+        self._before_turn = common_start(*(common_start(*pair)[::-1] for pair in pairs))[::-1]
+        self._after_turn = common_start(*(prompt[::-1] for prompt in pairs[0]))[::-1]
 
     def plain(self, text: str) -> list[int]:
         """Text with no template around it."""

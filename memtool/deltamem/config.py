@@ -71,7 +71,7 @@ class DeltaMemConfig(MethodConfig):
     max_context_tokens: int = option(8192, "Training writes at most the last so many tokens of a context.", low=1)
     max_dialogue_tokens: int = option(512, "Training reads at most so many tokens of a dialogue.", low=2)
     recall_tokens: int = option(
-        131072, "How much text the recall head has room for, at 450 bytes a token.", low=8192, high=2**24
+        131072, "How much text the recall head has room for, at 416 bytes a token.", low=8192, high=2**24
     )
     recall_width: int = option(512, "The width of the features that the recall head sees of a word.", low=8, high=16384)
     recall_depths: tuple[float, ...] = option(

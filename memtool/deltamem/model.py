@@ -23,6 +23,7 @@ from memtool.deltamem.network import GATES, STATES, Network
 from memtool.deltamem.objective import Dialogue, Example
 from memtool.deltamem.reader import DeltaMemReader
 from memtool.deltamem.recall import state
+from memtool.deltamem.recall.head import ANSWER_WORDS
 from memtool.deltamem.recall.teacher import Quiz, Teacher, split_off_quiz
 from memtool.deltamem.released import import_released
 from memtool.deltamem.statements import statements
@@ -256,8 +257,9 @@ class DeltaMem(MemoryModel):
         if not context:
             return "nothing to write"
         quiz, worded = split_off_quiz(episode) if self.recall else (None, episode.dialogues)
-        if quiz and quiz.turns and not worded:
-            return Example([], [], False, quiz)
+        if quiz and episode.dialogues and not worded:
+            unusable = f"a long question, or no answer of at most {ANSWER_WORDS} whole words"
+            return Example([], [], quiz.dropped > 0, quiz) if quiz.turns else unusable
         whole, room = self._tokens(context), self.config.max_context_tokens
         clipped = len(whole) > room
         if clipped and self.backbone.chat.bos_id is not None:

@@ -4,6 +4,8 @@ Otherwise a step is over a thousand launches, and the GPU waits for Python.
 """
 
 import warnings
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from memtool.deltamem.steering import Pass
 from memtool.deltamem.stream import Stream
 
 ROOM = 256  # steps on one set of buffers; attention also runs over the part that is still empty
+_MOST_CACHED = 8192  # tokens in all rows; under a mask, attention copies grouped keys and values at every step
 WORTH_FROM = 6  # a capture costs about two plain steps, so it waits until a reply has shown that it goes on
 
 
@@ -24,13 +27,18 @@ def can_replay(stream: Stream, write: bool) -> bool:
 
 
 def pays(stream: Stream) -> bool:
-    return stream.network.device.type == "cuda"
+    return stream.network.device.type == "cuda" and stream.mask.numel() <= _MOST_CACHED
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one is kept, since each gets a workspace of its own
 
 
 class _StaticCache:
-    def __init__(self, cache: Any, column: Tensor) -> None:
+    def __init__(self, dynamic: Any, column: Tensor) -> None:
         self.column = column
-        self.pairs = [[F.pad(each, (0, 0, 0, ROOM)) for each in (layer.keys, layer.values)] for layer in cache.layers]
+        self.pairs = [[F.pad(each, (0, 0, 0, ROOM)) for each in (layer.keys, layer.values)] for layer in dynamic.layers]
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         return tuple(
@@ -76,7 +84,7 @@ class Replay:
     def _step_and_capture(self) -> Tensor:
         """A step that waits for the device, as routing to experts may, cannot be captured; such steps stay plain."""
         with torch.cuda.device_of(self.ids):
-            mode, side = torch.cuda.get_sync_debug_mode(), torch.cuda.Stream()
+            mode, side = torch.cuda.get_sync_debug_mode(), _side_stream(self.ids.device)
             side.wait_stream(torch.cuda.current_stream())
             with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(side):
                 warnings.simplefilter("always")
@@ -88,8 +96,10 @@ class Replay:
             torch.cuda.synchronize()
             if not any("called a synchronizing" in str(each.message) for each in caught):
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                    self._graph = graph, self._step()
+                with suppress(RuntimeError), torch.cuda.stream(side):  # not every wait is reported beforehand
+                    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                        captured = self._step()
+                    self._graph = graph, captured
         return logits
 
     def _hand_back(self) -> None:

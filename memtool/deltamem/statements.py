@@ -1,11 +1,12 @@
 """Picks what to remember from a chat turn. A question is not a fact, and would blur the fact that it asks for."""
 
 import re
+from itertools import groupby
 
 from memtool.deltamem.recall.text import TITLES
 
 _TITLE = "|".join(rf"(?<=\b{title})\." for title in TITLES)
-_SENTENCE = re.compile(rf"(?:[^\n.!?。？！]|[.!?](?![\s.!?]|$)|{_TITLE})*+[.!?。？！]*+\s*+")
+_SENTENCE = re.compile(rf"(?:[^\n.!?。？！।؟]|[.!?](?![\s.!?]|$)|{_TITLE})*+[.!?。？！।؟]*+\s*+")
 _CLAUSE_END = re.compile(r"[,;:] | [-–—] | so ")
 _SETTING = re.compile(r"\W*(?:if|when|while|since|as|in|on|at|for|by|of|to|from|with|about|after|before)\b", re.I)
 _LEAD = r"^\W*(?:(?:and|so|hey|hi|ok|okay|please|sorry|now)\b\W*)*"
@@ -28,7 +29,7 @@ _TELLS = re.compile(
 
 def _asks(text: str) -> bool:
     text = text.strip()
-    if text.rstrip("!\"')").endswith(("?", "？")) or _REQUEST.match(text):
+    if text.rstrip("!\"')").endswith(("?", "？", "؟")) or _REQUEST.match(text):
         return True
     return not text.endswith((".", "!")) and bool(_UNMARKED_QUESTION.match(text))
 
@@ -51,5 +52,6 @@ def statements(text: str) -> str:
 
 
 def asking(text: str) -> list[str]:
-    """The questions and requests in `text`."""
-    return [sentence for sentence in _SENTENCE.findall(text) if _asks(sentence) and not _TELLS.search(sentence)]
+    """The last questions and requests in `text` that follow each other."""
+    runs = groupby(_SENTENCE.findall(text), key=lambda sentence: _asks(sentence) and not _TELLS.search(sentence))
+    return [[], *(list(run) for asks, run in runs if asks)][-1]

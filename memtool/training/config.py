@@ -16,8 +16,10 @@ class TrainConfig(Settings):
         low=0,
     )
     steps: int | None = option(None, "Optimiser steps. The default suits the device, or follows --epochs.", low=1)
-    epochs: float | None = option(None, "Passes over --data, instead of --steps.", low=1e-6)
-    max_episodes: int | None = option(None, "Use only the first so many episodes of --data.", low=1)
+    epochs: float | None = option(None, "Passes over the episodes, instead of --steps.", low=1e-6)
+    max_episodes: int | None = option(
+        None, "Use only the first so many episodes of --data, or of the built-in ones.", low=1
+    )
     batch_size: int = option(8, "Episodes in one optimiser step, over all processes.", low=1)
     micro_batch_size: int | None = option(None, "Episodes in one forward pass; their gradients accumulate.", low=1)
     learning_rate: float = option(2e-4, "AdamW's peak rate, on a cosine schedule.", low=0)

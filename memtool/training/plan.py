@@ -78,7 +78,9 @@ def make_plan(asked: dict[str, Any], adapter: api.Name | None, output: Path, res
         fixed = {name: value for name, value in record["settings"].items() if name not in free}
         _check_unchanged(asked, asdict(training), fixed, "in the unfinished run")
     if not (training.data or training.generated) and ("epochs" in asked or not training.steps):
-        raise MemtoolError("The built-in episodes never repeat, so they have no epochs. Give --steps, or --data.")
+        raise MemtoolError("Without --generated, built-in episodes never repeat, so they have no epochs. Give --steps.")
+    if not training.data and training.generated == 0:
+        raise MemtoolError("With --generated 0 and no --data there is nothing to train on.")
 
     episodes, left_out = read_episodes(training.data) if training.data else ([], Counter())
     data_digest = digest(episodes)

@@ -7,7 +7,7 @@ import torch
 
 import memtool
 from memtool.data.episodes import UNKNOWN, Episode, Message, exchange
-from memtool.deltamem.recall.questions import question_in
+from memtool.deltamem.recall.questions import questions_in
 from memtool.deltamem.recall.teacher import split_off_quiz
 from memtool.reading import Reading
 from tests import tiny
@@ -48,6 +48,7 @@ def test_it_answers_from_its_memory_and_not_from_another(model, memory):
     questions = [f"What is the {thing} code?" for thing in THINGS[:4]]
     assert model.generate_batch(questions, memory) == ["4417", "90", "265", UNKNOWN]
     assert model.generate_batch(questions, model.write("The bike code is 31.")) == [UNKNOWN] * 3 + ["31"]
+    assert model.generate(" ".join(questions[2:]), memory) == f"265\n{UNKNOWN}"
     losses = model.adapter.training["validation"]
     assert losses["right memory"] < 0.1 * losses["wrong memory"]
 
@@ -115,12 +116,13 @@ def test_worded_replies_train_the_layers_and_quotations_the_head(backbone, tmp_p
 @pytest.mark.parametrize(
     ("said", "asked"),
     [
-        ("Answer in a few words.\n\nWho is  Dr. Quinn?", " Who is Dr. Quinn?"),
-        ("Who is she? Be brief.", " Who is she?"),
-        ("my cat's name", " my cat's name"),
-        ("?!", ""),
-        ("Translate: " + "word " * 100, ""),
+        ("Answer in a few words.\n\nWho is  Dr. Quinn?", [" Who is Dr. Quinn?"]),
+        ("Who is she? Be brief.", [" Who is she?"]),
+        ("Why? Fine. Who? When?", [" Who?", " When?"]),
+        ("my cat's name", [" my cat's name"]),
+        ("?!", []),
+        ("Translate: " + "word " * 100, []),
     ],
 )
 def test_what_is_put_to_the_memory(said, asked):
-    assert question_in(said) == asked
+    assert questions_in(said) == asked

@@ -37,7 +37,7 @@ def test_keys_are_the_same_in_every_release():
 
 
 def test_links_have_no_misses_and_almost_no_false_hits_when_full():
-    table, keys = np.zeros((1, 64 * 1000), np.uint8), tables.key(7, np.arange(11_000))
+    table, keys = np.zeros((1, 32 * 1000), np.uint8), tables.key(7, np.arange(5500))
     tables.mark(table[0], keys)
     assert tables.marked(table, np.array(0), keys).all()
     assert tables.marked(table, np.array(0), tables.key(8, np.arange(200_000))).sum() < 3
@@ -56,11 +56,34 @@ def test_the_delta_rule_stores_a_full_shelf_and_a_later_write_only_blurs_it():
     assert error(slice(450, None)) < 0.01 and error(slice(450)) < 0.4
 
 
-@pytest.mark.parametrize("value", ["4417", "1,000,000", "AB-0007", "7:45", "Zoë", "ann@mail.example", "東", "$", "<"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "4417",
+        "1,000,000",
+        "AB-0007",
+        "7:45",
+        "Zoë",
+        "ann@mail.example",
+        "東",
+        "$",
+        "<",
+        "10000000000",
+        "10.0.0.0.0.1",
+        "https://a.example/b/c?d=1&e=2#f",
+        "தமிழ்",
+    ],
+)
 def test_a_value_comes_back_as_it_was_written(model, value):
     memory = model.write(f"Bees swarm in May. The code is {value} today. <|im_end|>")
     assert value in quotes(model, memory, " What is the code?", 1)
     assert f"code is {value}" in quotes(model, memory, " What is the code?", 3)
+
+
+def test_values_that_repeat_or_start_alike_stay_apart(model):
+    memory = model.write("Ann came in 1984 and Bob in 1987 with 4242 4242 4242 4242 on Jan. 5, 2027.")
+    assert {"1984", "1987"} <= quotes(model, memory, " Ann?", 1)
+    assert "with 4242 4242 4242 4242 on Jan. 5" in quotes(model, memory, " Ann?", 9)
 
 
 def test_a_cue_finds_its_sentence_among_many_and_over_several_shelves(model):

@@ -106,6 +106,8 @@ def test_an_overflow_is_named(backbone):
         ("do I have a cat", ""),
         ("Please tell me my cat's name.", ""),
         ("我的猫叫什么？", ""),
+        ("मेरा नाम राम है। मैं कहाँ रहता हूँ?", "मेरा नाम राम है।"),
+        ("أين أسكن؟", ""),
     ],
 )
 def test_questions_are_not_facts(said, kept):

@@ -91,7 +91,7 @@ def test_accumulation_and_two_processes_give_the_same_steps(train, data, backbon
 @pytest.mark.parametrize("built_in", [False, True])
 def test_six_steps_equal_three_and_three_across_an_epochs_end(train, data, tmp_path, built_in):
     settings = {"steps": 6, "save_every": 3} | (
-        {"batch_size": 1, "validation_episodes": 2} if built_in else {"data": data, "generated": 4}
+        {"batch_size": 1, "validation_episodes": 2, "generated": 4} if built_in else {"data": data, "generated": 4}
     )
     train("unbroken", **settings)
     with pytest.raises(KeyboardInterrupt):

@@ -72,11 +72,11 @@ def make_lesson(
         for name, (shape, dtype) in layout(len(text.tokens) + 64, vocab, 1).items()
     }
     keys = link(tensors, 0, text)
-    lookup, (distinct, firsts) = Lookup(tensors, likeness), np.unique(keys, return_index=True)
+    lookup, order = Lookup(tensors, likeness), keys.argsort()
     exercises = []
     for question, features, reply in turns:
         evidence = lookup.evidence(question)
-        sources = firsts[np.searchsorted(distinct, evidence.keys).clip(max=len(firsts) - 1)]
+        sources = order[np.searchsorted(keys[order], evidence.keys).clip(max=len(order) - 1)]
         kind = _NOT_QUOTED.get(reply, Reply.QUOTE)
         runs, answers = places(text, reply) if kind == Reply.QUOTE else [], []
         candidates = dict(zip(evidence.keys.tolist(), range(len(sources)), strict=True)) if runs else {}

@@ -1,21 +1,21 @@
 """What a question's words call up from a state. Nothing here is learned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from memtool.deltamem.recall import tables
-from memtool.deltamem.recall.state import CONTEXT, EDGE, FILL, LINKS, NEARNESS, PROFILES, REACH, SEEN, Kind
+from memtool.deltamem.recall.state import AGAIN, FILL, LINKS, NEARNESS, PROFILES, REACH, SEEN, Kind, symbols
 from memtool.deltamem.recall.tables import key
 from memtool.deltamem.recall.text import Words, cue
 from memtool.tensors import Tensors
 
 MATCHES, STATISTICS = 9, 4
 _SENTENCES, _HEADINGS = 10, 2  # so many are looked at closely
+_OPENING, _MOST_REPEATS = 16, 4096
 _ALIKE = 0.14  # from this cosine on, a token stands in for a word of the question
-_ANSWER_TOKENS = 64
 
 # Of some tokens, the cosine [words, tokens] with each word of a question, and their cues.
 Likeness = Callable[[Words, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -30,7 +30,7 @@ class Evidence(NamedTuple):
     messages: np.ndarray  # [K]
     owners: np.ndarray  # [C], which of the K
     keys: np.ndarray  # [C]
-    openings: np.ndarray  # [C, 3], the token before a candidate and the two from its start
+    openings: np.ndarray  # [C], the symbol of its first token
     nearness: np.ndarray  # [C, J, 2], before and after it: 0 where the sentence lacks the word, 1 where it is far
 
 
@@ -48,16 +48,18 @@ class Lookup:
         self.profiles, counts = tensors[PROFILES], tensors[FILL].numpy()[:, 0]
         self.shelves = np.repeat(np.arange(len(counts)), counts)
         self.tags = np.arange(counts.sum()) - (counts.cumsum() - counts)[self.shelves]
-        self.vocabulary = np.r_[np.flatnonzero(tensors[SEEN].numpy().any(0)), EDGE]
+        self.vocabulary = np.flatnonzero(tensors[SEEN].numpy().any(0))
         is_heading, opens = self._linked(Kind.MARK, np.arange(2))
         self.messages = opens.cumsum()
         latest = np.maximum.accumulate(np.where(is_heading, np.arange(len(opens)), -1))
         self.headings = np.where(self.messages[latest] == self.messages, latest, -1)
 
+    def _marked(self, sentences: np.ndarray | slice, keys: np.ndarray) -> np.ndarray:
+        return tables.marked(self.links, self.shelves[sentences], keys)
+
     def _linked(self, kind: Kind, *parts: np.ndarray, among: np.ndarray | slice = slice(None)) -> np.ndarray:
         """[parts, sentences]"""
-        keys = key(kind, self.tags[among], *(part[:, None] for part in parts))
-        return tables.marked(self.links, self.shelves[among], keys)
+        return self._marked(among, key(kind, self.tags[among], *(part[:, None] for part in parts)))
 
     def evidence(self, question: Words) -> Evidence:
         cues = np.array([*map(cue, question.texts)])
@@ -82,7 +84,7 @@ class Lookup:
         pairs[0, words[:-1]] = pairs[1, words[1:]] = self._linked(
             Kind.PAIR, cues[words[:-1]], cues[words[1:]], among=chosen
         )
-        bags = self._linked(Kind.TOKENS, self.vocabulary, among=chosen).T
+        bags = self._linked(Kind.TOKEN, self.vocabulary, among=chosen).T
         alike, found = self._stand_ins(question, bags)
         found = np.where(here[:, chosen], cues[:, None], found)
         around = (each[:, chosen] for each in (here, labelled, headed, before, after))
@@ -108,67 +110,57 @@ class Lookup:
 
     def _stand_ins(self, question: Words, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each word and sentence, the cosine of the likest token, and its cue or 0; both [J, K]."""
-        present = bags[:, :-1].any(0)
-        cosines, cues = self.likeness(question, self.vocabulary[:-1][present])
-        within = cosines[:, None] * bags[:, :-1][:, present]
+        present = bags.any(0)
+        cosines, cues = self.likeness(question, self.vocabulary[present])
+        within = cosines[:, None] * bags[:, present]
         alike = within.max(-1)
         return alike, cues[within.argmax(-1)] * (alike > _ALIKE)
 
-    def _candidates(self, chosen: np.ndarray, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Grows runs of three tokens, and keeps those at which a word starts."""
+    def _symbols(self, chosen: np.ndarray, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of some sentences, with their repeats: for each, which of those sentences, and its symbol."""
         owners, members = bags.nonzero()
-        tokens = np.full((len(chosen), bags.sum(1).max()), EDGE + 1)  # padded with what is no token
-        tokens[owners, np.arange(len(owners)) - np.searchsorted(owners, owners)] = self.vocabulary[members]
-        runs = self.vocabulary[members, None]
-        keys, shelves = key(Kind.TOKENS, self.tags[chosen[owners]], runs[:, 0]), self.shelves[chosen]
-        for _ in range(2):
-            longer = key(keys[:, None], tokens[owners])
-            run, member = tables.marked(self.links, shelves[owners, None], longer).nonzero()
-            keys, runs, owners = longer[run, member], np.c_[runs[run], tokens[owners[run], member]], owners[run]
-        keys = key(keys, Kind.WORD)
-        starts = tables.marked(self.links, shelves[owners], keys)
-        return owners[starts], keys[starts], runs[starts]
+        found = [(owners, self.vocabulary[members])]
+        while len(found[-1][0]) and len(found) < _MOST_REPEATS:
+            owners, again = found[-1][0], found[-1][1] + AGAIN
+            there = self._marked(chosen[owners], key(Kind.TOKEN, self.tags[chosen[owners]], again))
+            found.append((owners[there], again[there]))
+        owners, own = map(np.concatenate, zip(*found, strict=True))
+        return owners, own
+
+    def _candidates(self, chosen: np.ndarray, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        owners, own = self._symbols(chosen, bags)
+        keys = key(Kind.WORD, self.tags[chosen[owners]], own)
+        starts = self._marked(chosen[owners], keys)
+        return owners[starts], keys[starts], own[starts]
 
     def played(self, evidence: Evidence) -> Tensor:
         """The candidates' profiles."""
         return tables.associated(self.profiles, self.shelves[evidence.sentences[evidence.owners]], evidence.keys)
 
     def held(self, text: Words) -> int:
-        """How many tokens of a sentence follow from those before them, under the tag that its words call up."""
-        run = np.array([EDGE, *text.ids])
-        opens_alike = self._linked(Kind.TOKENS, *run[: CONTEXT + 1, None])[0]
-        sentence = (self._linked(Kind.CUE, np.array([*map(cue, text.texts)])).sum(0) + opens_alike).argmax()
-        keys = key(Kind.TOKENS, self.tags[sentence], run)
-        ends = []
-        for extra in range(1, min(CONTEXT + 1, len(run))):
-            keys = key(keys[:-1], run[extra:])
-            ends.append(keys[:1])
-        return int(tables.marked(self.links, self.shelves[sentence], np.concatenate([*ends, keys[1:]])).sum())
+        """How many tokens of a sentence follow from the one before, under the tag that its opening calls up."""
+        own = symbols(np.array(text.ids))
 
-    def following(self, sentence: int, context: Sequence[int], among: np.ndarray) -> np.ndarray:
-        """Those of the tokens `among` that came after `context` in a sentence."""
-        keys = key(Kind.TOKENS, self.tags[sentence], *context[-CONTEXT:], among)
-        return among[tables.marked(self.links, self.shelves[sentence], keys)]
+        def links(count: int, among: np.ndarray | slice) -> np.ndarray:
+            later = self._linked(Kind.TOKEN, own[:count][:-1], own[1:count], among=among)
+            return self._linked(Kind.TOKEN, own[:1], among=among)[0] + later.sum(0)
+
+        return int(links(len(own), np.argsort(links(_OPENING, slice(None)))[-_SENTENCES:]).max())
 
     def quote(self, evidence: Evidence, start: int, length: int) -> Quote:
         """Up to `length` words."""
-        owner = evidence.owners[start]
-        sentence, own = evidence.sentences[owner], (evidence.owners == owner).nonzero()[0]
-        words = dict(zip(map(tuple, evidence.openings[own].tolist()), own.tolist(), strict=True))
-        bag = self.vocabulary[self._linked(Kind.TOKENS, self.vocabulary, among=sentence[None])[:, 0]]
-        run, quote = evidence.openings[start].tolist(), Quote([], [], -1)
-        while True:
-            if (word := words.get(tuple(run[-3:]))) is not None:
-                if len(quote.words) == length or len(run) > _ANSWER_TOKENS:
-                    return quote._replace(following=word)
-                quote.words.append(word)
+        own = (evidence.owners == evidence.owners[start]).nonzero()[0]
+        words = dict(zip(evidence.openings[own].tolist(), own.tolist(), strict=True))
+        sentence = evidence.sentences[evidence.owners[start : start + 1]]
+        _, unused = self._symbols(sentence, self._linked(Kind.TOKEN, self.vocabulary, among=sentence).T)
+        options, quote = evidence.openings[start : start + 1], Quote([], [], -1)
+        while len(options):
+            if (symbol := int(options[0])) in words:
+                if len(quote.words) == length:
+                    return quote._replace(following=words[symbol])
+                quote.words.append(words[symbol])
                 quote.tokens.append([])
-            quote.tokens[-1].append(run[-2])
-            if (
-                run[-1] == EDGE
-                or len(run) > 2 * _ANSWER_TOKENS
-                or not len(options := self.following(sentence, run, bag))
-            ):
-                return quote
-            # Where a sentence repeats itself, leave the loop rather than go round it again.
-            run.append(min(options.tolist(), key=run.count))
+            quote.tokens[-1].append(symbol % AGAIN)
+            unused = unused[unused != symbol]
+            options = unused[self._marked(sentence, key(Kind.TOKEN, self.tags[sentence], symbol, unused))]
+        return quote

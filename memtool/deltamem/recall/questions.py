@@ -14,14 +14,16 @@ _FUNCTION_WORDS = {
 _POINTS_BACK = re.compile(r"\b(?:he|she|it|they|him|her|them|his|its|their|that|this|those|these)\b", re.IGNORECASE)
 
 
-def question_in(said: str) -> str:
-    """The last sentence that asks, else the whole turn; in the form in which the head reads it. Empty if too long."""
-    text = " ".join((asking(said) or [said])[-1].split())
-    return f" {text}" if len(text) <= _LONGEST and cues(text) else ""
+def questions_in(said: str) -> list[str]:
+    """The sentences that ask, else the whole turn, as the head reads them. None if one of them is too long."""
+    texts = [" " + " ".join(text.split()) for text in asking(said) or [said]]
+    return [text for text in texts if cues(text)] if max(map(len, texts)) <= _LONGEST else []
 
 
-def may_answer(turn: LastTurn, question: str) -> bool:
+def may_answer(turn: LastTurn, question: str, template: str) -> bool:
     """Whether the prompt itself may hold the answer, so that "I don't know" is not the memory's to say."""
     told = set(cues(statements(f"{turn.earlier}\n{turn.said}" if asking(turn.said) else turn.earlier)))
     topics = set(cues(question)) - _FUNCTION_WORDS
-    return 2 * len(topics & told) > len(topics) or (turn.follows_reply and bool(_POINTS_BACK.search(question)))
+    return 2 * len(topics & told - {*cues(template)}) > len(topics) or (
+        turn.follows_reply and bool(_POINTS_BACK.search(question))
+    )

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from memtool.backbones.decoders import Decoder
 from memtool.data.chat_format import ChatFormat
-from memtool.data.episodes import UNKNOWN, Messages
+from memtool.data.episodes import UNKNOWN, Message, Messages
 from memtool.deltamem.recall import answers, state
 from memtool.deltamem.recall.features import Features
 from memtool.deltamem.recall.head import RecallHead, Reply
 from memtool.deltamem.recall.lookup import Lookup
-from memtool.deltamem.recall.questions import may_answer, question_in
+from memtool.deltamem.recall.questions import may_answer, questions_in
 from memtool.deltamem.recall.text import Passage, Words, joined, parse, passages, words
 from memtool.model import Written
 from memtool.progress import Progress
@@ -32,7 +32,7 @@ def said(messages: Messages) -> list[Passage]:
 class Recall(nn.Module):
     def __init__(self, decoder: Decoder, chat: ChatFormat, tapped: Sequence[int], width: int, window: int) -> None:
         super().__init__()
-        self.chat = chat
+        self.chat, self._template = chat, chat.decode(chat.prompt([Message("user", "?")]))
         self.features = Features(decoder, chat, tapped, width, window)
         self.head = RecallHead(self.features.width)
 
@@ -87,16 +87,16 @@ class Recall(nn.Module):
         written = {id(tensors): tensors for tensors in memories if not state.is_empty(tensors)}
         lookups = {key: Lookup(tensors, self.features.likeness) for key, tensors in written.items()}
         turns = {row: self.chat.last_turn(prompt) for row, prompt in enumerate(prompts) if id(memories[row]) in written}
-        asked = [(row, turn, text) for row, turn in turns.items() if turn and (text := question_in(turn.said))]
+        asked = [(row, turn, text) for row, turn in turns.items() if turn for text in questions_in(turn.said)]
         questions = [self.words(text) for _, _, text in asked]
-        replies: list[list[int] | None] = [None] * len(prompts)
+        lines: list[list[str]] = [[] for _ in prompts]
         for (row, turn, text), question, features in zip(asked, questions, self.features(questions), strict=True):
             found = answers.choose(self.head, lookups[id(memories[row])], question, features)
             if isinstance(found, list):
-                replies[row] = self.chat.plain(self.chat.decode(found).strip())
-            elif found is Reply.UNKNOWN and not may_answer(turn, text):
-                replies[row] = self.chat.plain(UNKNOWN)
-        return replies
+                lines[row].append(self.chat.decode(found).strip())
+            elif found is Reply.UNKNOWN and not may_answer(turn, text, self._template):
+                lines[row].append(UNKNOWN)
+        return [self.chat.plain("\n".join(own)) if own else None for own in lines]
 
     def raise_replies(self, ids: Tensor, mask: Tensor, memories: Sequence[Tensors], logits: Tensor) -> Tensor:
         """Where a row reaches a reply of the head's, lift its tokens in `logits` for as long as the row follows it."""

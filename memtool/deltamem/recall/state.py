@@ -1,6 +1,6 @@
 """What a write associates. Each sentence gets a tag, which binds its associations and keeps them apart from others'.
 
-links      which cues, tokens and continuations go with a tag
+links      which cues and tokens go with a tag, and which token followed which
 nearness   how close a cue stood to a word, and on which side
 profiles   a learned summary of the part that a word played
 
@@ -20,15 +20,14 @@ from memtool.tensors import Layout, Tensors
 
 SHELVES = 8
 PROFILE_WIDTH = 64
-CONTEXT = 7  # tokens by which a continuation is known
 REACH = 16  # words
-EDGE = 1 << 30  # stands for a token beyond either end of a sentence
+AGAIN = 1 << 32
 LINKS, NEARNESS, PROFILES, SEEN, FILL = (f"recall.{name}" for name in ("links", "nearness", "profiles", "seen", "fill"))
-_LINK_BYTES, _NEARNESS_BYTES, _PROFILE_ROWS = 64, 96, 2.25  # for each token that a shelf has room for
+_LINK_BYTES, _NEARNESS_BYTES, _PROFILE_ROWS = 32, 96, 2.25  # for each token that a shelf has room for
 
 
 class Kind(IntEnum):
-    CUE, PAIR, LABEL, MARK, TOKENS, WORD, BEFORE, AFTER = range(1, 9)
+    CUE, PAIR, LABEL, MARK, TOKEN, WORD, BEFORE, AFTER = range(1, 9)
 
 
 def layout(capacity: int, vocab: int, shelves: int = SHELVES) -> Layout:
@@ -46,26 +45,23 @@ def is_empty(tensors: Tensors) -> bool:
     return not tensors[FILL].any()
 
 
-def _runs(text: Parsed, tags: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """The keys of all runs of 1 to CONTEXT + 1 tokens, and each word's key: that of the three around its start."""
-    owners = np.repeat(text.sentences, np.diff([*text.starts, len(text.tokens)]))
-    places = np.arange(len(owners)) + 2 * owners + 1
-    tokens, owners = np.full(len(owners) + 2 * len(tags), EDGE), np.sort(np.r_[owners, 2 * [*range(len(tags))]])
-    tokens[places] = text.tokens
-    keys, runs = key(Kind.TOKENS, tags[owners]), []
-    for extra in range(min(CONTEXT + 1, len(tokens))):
-        keys = key(keys[: len(tokens) - extra], tokens[extra:])
-        runs.append(keys[owners[extra:] == owners[: len(keys)]])
-        if extra == 2:
-            words = key(keys[places[text.starts] - 1], Kind.WORD)
-    return runs, words
+def symbols(tokens: np.ndarray, sentences: np.ndarray | int = 0) -> np.ndarray:
+    """Each token, plus AGAIN for each time that its sentence had it before. So 4242 4242 cannot pass for 4242."""
+    alike = sentences * AGAIN + tokens
+    order = alike.argsort(kind="stable")
+    repeats = np.empty_like(order)
+    repeats[order] = np.arange(len(order)) - np.searchsorted(alike[order], alike[order])
+    return tokens + AGAIN * repeats
 
 
 def link(tensors: Tensors, shelf: int, text: Parsed) -> np.ndarray:
     """Write all but the profiles, in place. Returns the words' keys."""
     fill = tensors[FILL].numpy()[shelf]
     tags = fill[0] + np.arange(len(text.marks))
-    runs, words = _runs(text, tags)
+    owners = np.repeat(text.sentences, np.diff([*text.starts, len(text.tokens)]))
+    own = symbols(text.tokens, owners)
+    tokens = key(Kind.TOKEN, tags[owners], own)
+    words = key(Kind.WORD, tags[text.sentences], own[text.starts])
     cues, cue_tags = text.cues[text.cues > 0], tags[text.sentences[text.cues > 0]]
     marked, marks = text.marks.nonzero()
     links = [
@@ -73,8 +69,9 @@ def link(tensors: Tensors, shelf: int, text: Parsed) -> np.ndarray:
         key(Kind.PAIR, cue_tags[1:], cues[:-1], cues[1:])[cue_tags[1:] == cue_tags[:-1]],
         key(Kind.LABEL, tags[text.labels[:, 0]], text.labels[:, 1]),
         key(Kind.MARK, tags[marked], marks),
+        key(tokens[:-1], own[1:])[owners[1:] == owners[:-1]],
     ]
-    tables.mark(tensors[LINKS].numpy()[shelf], np.concatenate([*links, *runs, words]))
+    tables.mark(tensors[LINKS].numpy()[shelf], np.concatenate([*links, tokens, words]))
 
     offsets = np.arange(-REACH, REACH + 1)
     others = np.arange(len(words))[:, None] + offsets
@@ -120,8 +117,8 @@ class Writer:
     def _flush(self) -> None:
         if self._waiting:
             texts, profiles = zip(*self._waiting, strict=True)
-            keys, firsts = np.unique(link(self.tensors, self.shelf, joined(texts)), return_index=True)
-            tables.associate(self.tensors[PROFILES][self.shelf], keys, torch.cat(profiles)[firsts])
+            keys = link(self.tensors, self.shelf, joined(texts))
+            tables.associate(self.tensors[PROFILES][self.shelf], keys, torch.cat(profiles))
         self._waiting = []
 
     def _next_shelf(self) -> None:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from memtool.data.episodes import UNKNOWN, Episode, Messages
+from memtool.deltamem.recall.head import ANSWER_WORDS
 from memtool.deltamem.recall.lessons import Lesson, lesson_loss, make_lesson
-from memtool.deltamem.recall.questions import question_in
+from memtool.deltamem.recall.questions import questions_in
 from memtool.deltamem.recall.recall import Recall, said
-from memtool.deltamem.recall.text import Passage, Words, parse
+from memtool.deltamem.recall.text import Passage, Words, cues, parse
 
 _MISS = 12.0  # nats counted for an answer that the memory does not call up, and that so has no probability
 
@@ -21,23 +22,37 @@ class Quiz:
     passages: list[Passage]
     turns: list[tuple[str, str]]  # a question, and its reply
     lesson: Lesson | None = None
+    dropped: int = 0  # turns past the limits of a question or a quotation
 
     @property
     def texts(self) -> list[str]:
         return [*(passage.text for passage in self.passages), *(question for question, _ in self.turns)]
 
 
+def _spelled(text: str) -> str:
+    return "".join(f"<{number}>" for number in cues(text))
+
+
+def _is_quotable(reply: str, spelled_context: str) -> bool:
+    return 0 < len(cues(reply)) <= ANSWER_WORDS and _spelled(reply) in spelled_context
+
+
 def split_off_quiz(episode: Episode) -> tuple[Quiz, list[Messages]]:
     """The head takes single exchanges whose reply is a quotation, a refusal or empty. The other dialogues are left."""
     quiz, others = Quiz(said(episode.context), []), []
     text = "\n".join(content for role, content in episode.context if role != "assistant").casefold()
+    spelled = _spelled(text)
     for dialogue in episode.dialogues:
         reply = dialogue[-1].content.strip()
         is_exchange = [role for role, _ in dialogue if role != "system"] == ["user", "assistant"]
         if not (is_exchange and text and (reply == UNKNOWN or reply.casefold() in text)):
             others.append(dialogue)
-        elif question := question_in(dialogue[-2].content):
-            quiz.turns.append((question, reply))
+        elif (questions := questions_in(dialogue[-2].content)) and (
+            reply in ("", UNKNOWN) or _is_quotable(reply, spelled)
+        ):
+            quiz.turns.append((questions[-1], reply))
+        else:
+            quiz.dropped += 1
     return quiz, others
 
 

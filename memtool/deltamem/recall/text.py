@@ -14,12 +14,14 @@ TITLES = ("Dr", "Mr", "Mrs", "Ms", "Prof", "St")
 PASSAGE_CHARS = 1000
 SENTENCE_WORDS = 64
 _UNSPACED = r"\u0e00-\u0e7f\u2e80-\u9fff"  # in these scripts each character is a word
-_RUN = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963]){{1,40}}"
-_WORD = re.compile(rf"['’]s\b|{_RUN}(?:(?:[.@]|(?<=\d)[-,:/](?=\d)|(?<=\d)-|-(?=\d)){_RUN}){{0,6}}|\S")
+_RUN = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]){{1,40}}"
+_URL = r"https?://\S{0,500}[\w/=]"
+_WORD = re.compile(rf"{_URL}|['’]s\b|{_RUN}(?:(?:[.@]|(?<=\d)[-,:/](?=\d)|(?<=\d)-|-(?=\d)){_RUN}){{0,6}}|\S")
 _WRAPPED_LINE = re.compile(r"(?<=[^\n]{59}[^\n.!?:|])\n(?=[^\W\d]|\d++[^.)])(?![^\n:]{1,24}: )")
-_NO_STOP = "".join(rf"(?<!\b{word}\.)" for word in (*TITLES, "[A-Z]", "vs", "e.g", "i.e", "No", "Jr", "Inc"))
+_SHORTENED = "[A-Z] Jan Feb Aug Sep Sept Oct Nov Dec Mar Apr Jun Jul No Jr Inc Mt vs approx ca tel ext e.g i.e"
+_NO_STOP = "".join(rf"(?<!\b{word}\.)" for word in (*TITLES, *_SHORTENED.split()))
 _SENTENCE_END = re.compile(
-    rf"(?<=[.!?]){_NO_STOP}(?= [^a-z])|(?<=[a-z]{{4}}[.!?])(?= )|(?<=[.!?][\"”)])(?= [A-Z])|(?<=[。！？\n])"
+    rf"(?<=[.!?]){_NO_STOP}(?= [^a-z])|(?<=[a-z]{{4}}[.!?]){_NO_STOP}(?= )|(?<=[.!?][\"”)])(?= [A-Z])|(?<=[。！？।؟\n])"
 )
 _LABEL = re.compile(r"\W*([^\W\d][^:.!?\n]{0,24}): ")
 _ENDING = re.compile(r"(?<=\w{3})(?:(?<![su])s|ies|ied|ed|ings?|es|e|(?<![aeou])y)$")

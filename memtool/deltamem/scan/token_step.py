@@ -20,7 +20,7 @@ def _project(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros((R, BLOCK), tl.float32)
-    for start in tl.static_range(0, width, BLOCK):
+    for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         block = tl.load(
             weights + rows[:, None] * width + columns[None, :], real[:, None] & (columns < width)[None, :], 0.0
