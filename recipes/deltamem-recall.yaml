@@ -2,6 +2,6 @@
 # The recall head at its best: generated episodes beside questions on real text, such as SQuAD's.
 method: deltamem
 backbone: HuggingFaceTB/SmolLM2-135M-Instruct
-max_episodes: 1400
-generated: 1300
-steps: 2600
+max_episodes: 700
+generated: 1100
+steps: 2000

@@ -8,7 +8,7 @@ from memtool.data.generated.facts import any_subject, make_fact, relations
 from memtool.data.generated.quizzes import make_quiz
 
 GIVEN = [
-    Episode((Message("user", f"It is so. Town {n} has a mill."),), (exchange(f"What has {n}?", "mill"),))
+    Episode((Message("user", f"It is so. Town {n} has a mill. Or so."),), (exchange(f"What has {n}?", "mill. Or"),))
     for n in range(40)
 ]
 

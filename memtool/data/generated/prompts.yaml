@@ -78,7 +78,9 @@ near: >-
   Which {it} is the oldest in the world? | How many kinds of {it} are there? | How do I look after a {it}? | Describe a {it}. |
   What is another word for {it}? | Recommend a {it}. | Who needs a {it}? | What should I know about {it}s? | Why are {it}s useful? |
   What do {it}s do? | Where do {it}s come from? | How do people pick a {it}? | Tell me a joke about {it}s. | Make up a {it}. |
-  When was the first {it} made? | What should I see at a {it}? | Which {it} should I get? | What is the point of a {it}?
+  When was the first {it} made? | What should I see at a {it}? | Which {it} should I get? | What is the point of a {it}? |
+  Where is a {it} usually found? | What goes on a {it}? | What is the origin of the term {it}? | Who can use a {it}? | When does a {it} need replacing? |
+  How many parts does a {it} have? | What is inside a {it}? | How much does a {it} weigh? | Which {it} is best for children? | What happens to an old {it}?
 everyone: people, most people, children, students, cats, adults, tourists, doctors, beginners, birds, farmers, astronauts
 history: >-
   World War I, the French Revolution, the Cold War, the Renaissance, the American Civil War, the Industrial Revolution,

@@ -54,23 +54,25 @@ def _untold(rng: Random, facts: Sequence[Fact]) -> Iterator[Question]:
     asked = {question.sense for fact in facts for question in fact.questions}
     while True:
         fact, step = rng.choice(facts), rng.random()
-        if step < 0.28:
+        if step < 0.45:
             other = _subject(rng.choice(facts)) if rng.random() < 0.3 else any_subject(rng)
             if " " in fact.slots["S"] and rng.random() < 0.5:  # a namesake
                 first, last = fact.slots["S"].split(maxsplit=1)
                 other = named(fill(rng, rng.choice((f"{first} {{last}}", f"{{first}} {last}"))))
+            if fact.slots["S"] not in ("I", "we") and rng.random() < 0.45:
+                other = ME
             same = {fact.slots["S"], other["S"]} <= {"I", "we"}
             near = make_fact(rng, fact.relation, fact.slots | ({} if same else other))
-        elif step < 0.7:
+        elif step < 0.77:
             slot = rng.choice([name for name in fact.slots if name not in ME])
-            if step < 0.5:
+            if step < 0.62:
                 near = make_fact(rng, fact.relation, {name: fact.slots[name] for name in fact.slots if name != slot})
             else:
                 others = [each for each in relations() if f"{{{slot}}}" in each["ask"].partition("=")[0]]
                 near = make_fact(rng, rng.choice(others or relations()), fact.slots)
         else:
-            near = make_fact(rng, any_relation(rng), _subject(fact) if step < 0.92 else any_subject(rng))
-        unanswered = [each for each in near.questions if step < 0.5 or each.value not in fact.statement]
+            near = make_fact(rng, any_relation(rng), _subject(fact) if step < 0.94 else any_subject(rng))
+        unanswered = [each for each in near.questions if step < 0.62 or each.value not in fact.statement]
         if unanswered and not asked & {question.sense for question in near.questions}:
             yield rng.choice(unanswered)
 
@@ -212,7 +214,8 @@ def _mixed(rng: Random, given: Sequence[Episode]) -> Episode:
         sentences.insert(rng.randint(0, len(sentences)), capitalised(fact.statement) + ".")
     paragraphs[place] = " ".join(sentences)
     quiz = _quiz(rng, ["\n\n".join(paragraphs)], facts, _answered(rng, facts))
-    own = [dialogue for episode in run for dialogue in episode.dialogues if len(dialogue) == 2]
+    whole = _text(quiz).casefold()  # a fact may have fallen into the middle of an answer
+    own = [each for episode in run for each in episode.dialogues if each[-1].content.strip().casefold() in whole]
     far = (given[(start + rng.randrange(len(given) // 4, len(given) * 3 // 4 + 1)) % len(given)] for _ in range(3))
     foreign = [rng.choice(episode.dialogues)[-2].content for episode in far if _text(episode) not in map(_text, run)]
     others = [exchange(text, UNKNOWN if _PERSONAL.search(text) else "") for text in foreign]
