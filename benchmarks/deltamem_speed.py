@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from benchmarks.common import deltamem, prose, race, random_backbone, random_ids, sizes, twin
 from memtool.data.episodes import Message
-from memtool.deltamem.objective import Dialogue, Example
+from memtool.deltamem import objective
 from memtool.deltamem.windows import token_windows
 
 QUESTION = "What does an assignment statement do?"
@@ -105,7 +105,9 @@ def _layers_loss(model, checkpointing, context, dialogue):
         token_windows(model.backbone.chat, context[0].tolist(), model.config.write_window),
         dialogue[0].tolist(),
     )
-    return model.loss([Example(list(windows), [Dialogue(ids[:-1], ids[1:])], False)], [0], checkpointing).total
+    return objective.loss(
+        model.network, [objective.Passes(list(windows), [objective.Dialogue(ids[:-1], ids[1:])])], checkpointing
+    ).total
 
 
 def step(arguments):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 
 import safetensors.torch
@@ -46,13 +47,19 @@ class Memory:
     def nbytes(self) -> int:
         return size_in_bytes(self.tensors)
 
-    def after(self, source: Source, tensors: Tensors) -> "Memory":
-        """This memory after a write. Writes in a row under one name share an entry, so chat cannot grow the header."""
+    def after(self, source: Source, tensors: Tensors, kept: int | None = None) -> "Memory":
+        """This memory after a write. Writes in a row under one name share an entry, so chat cannot grow the header.
+
+        Sources before the last `kept` tokens are gone, in whole or part, and so are no longer known again.
+        """
         check_finite(tensors, "The backbone overflowed, so try another --dtype. The new memory was dropped: it")
         sources = self.sources
         if sources and (sources[-1].name, sources[-1].digest) == (source.name, source.digest):
             sources, source = sources[:-1], replace(source, tokens=source.tokens + sources[-1].tokens)
-        return replace(self, tensors=tensors, sources=(*sources, source))
+        newest_first = [source, *reversed(sources)]
+        ages = zip(newest_first, accumulate(each.tokens for each in newest_first), strict=True)
+        aged = [each if kept is None or age <= kept else replace(each, digest=None) for each, age in ages]
+        return replace(self, tensors=tensors, sources=tuple(reversed(aged)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save atomically, for the owner's eyes only: in torch's format under a `.pt` name, else as safetensors."""

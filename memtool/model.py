@@ -32,6 +32,7 @@ class Written(NamedTuple):
     tokens: int
     held: float | None  # as in Source; None where the method has no such test
     held_before: float | None
+    kept: int | None = None  # if this write made the memory let go of its oldest text, the tokens that are left
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ class MemoryModel(ABC):
             given = tuple(message for message in as_messages(content) if message.content.strip())
             if not given:
                 raise MemtoolError("There is nothing to write: the text is empty.")
-        tensors, tokens, held, held_before = self._write(given, memory.tensors, progress)
-        return memory.after(Source(name, tokens, held, held_before, digest), tensors)
+        tensors, tokens, held, held_before, kept = self._write(given, memory.tensors, progress)
+        return memory.after(Source(name, tokens, held, held_before, digest), tensors, kept)
 
     def logits(self, input_ids: Tensor, memory: Memories = None, attention_mask: Tensor | None = None) -> Tensor:
         """[batch, length, vocab], reading `memory` (one for all rows, or one for each) and never writing."""

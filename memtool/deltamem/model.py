@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from random import Random
 from typing import Any
 
 import torch
@@ -12,19 +11,14 @@ from torch import Tensor
 from memtool.adapter import Adapter
 from memtool.backbones.decoders import Decoder, empty_decoder, load_decoder
 from memtool.backbones.loading import Backbone, Checkpoint
-from memtool.data.chat_format import IGNORE
 from memtool.data.episodes import Episode, Message, Messages
-from memtool.data.generated.episodes import make_episode
-from memtool.data.generated.quizzes import make_quiz
-from memtool.deltamem import objective, windows
+from memtool.deltamem import windows
 from memtool.deltamem.config import DeltaMemConfig, DeltaMemDecoding
 from memtool.deltamem.decoding import decode, recalled_or
+from memtool.deltamem.learning import Example, Learning
 from memtool.deltamem.network import GATES, STATES, Network
-from memtool.deltamem.objective import Dialogue, Example
 from memtool.deltamem.reader import DeltaMemReader
 from memtool.deltamem.recall import state
-from memtool.deltamem.recall.head import ANSWER_WORDS
-from memtool.deltamem.recall.teacher import Quiz, Teacher, split_off_quiz
 from memtool.deltamem.released import import_released
 from memtool.deltamem.statements import statements
 from memtool.deltamem.stream import Stream
@@ -44,9 +38,8 @@ class DeltaMem(MemoryModel):
 
     def __init__(self, backbone: Backbone, config: DeltaMemConfig) -> None:
         super().__init__(backbone, config)
-        self.network = Network(backbone.model, backbone.chat, config, self._window_limit)
-        self.recall = self.network.recall
-        self.teacher = self.recall and Teacher(self.recall)
+        self.network = Network(backbone.model, backbone.chat, config, min(config.write_window, backbone.context_window))
+        self.recall, self.learning = self.network.recall, Learning(self.network, backbone.context_window)
 
     @classmethod
     def load_backbone(cls, checkpoint: Checkpoint, loading: Loading) -> Backbone:
@@ -104,16 +97,6 @@ class DeltaMem(MemoryModel):
 
     # Writing
 
-    def _tokens(self, messages: Messages) -> windows.Window:
-        return windows.message_tokens(self.backbone.chat, windows.as_turns(messages))
-
-    @property
-    def _window_limit(self) -> int:
-        return min(self.config.write_window, self.backbone.context_window)
-
-    def _windows(self, whole: windows.Window) -> list[windows.Window]:
-        return list(windows.cut(whole, self._window_limit, self.backbone.chat.bos_id))
-
     @torch.no_grad()
     def _write(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
         if not self.recall:
@@ -127,10 +110,11 @@ class DeltaMem(MemoryModel):
         return head._replace(tensors=tensors | head.tensors, tokens=tokens or head.tokens)
 
     def _write_layers(self, content: Messages | Tensor, tensors: Tensors, progress: Progress) -> Written:
+        chat, limit = self.backbone.chat, self.network.window
         if isinstance(content, Tensor):
-            cut = list(windows.token_windows(self.backbone.chat, content[0].tolist(), self._window_limit))
+            cut = list(windows.token_windows(chat, content[0].tolist(), limit))
         else:
-            cut = self._windows(self._tokens(content))
+            cut = list(windows.cut(windows.message_tokens(chat, windows.as_turns(content)), limit, chat.bos_id))
         total = sum(map(len, cut))
 
         def steps() -> Iterator[list[windows.Window]]:
@@ -238,70 +222,23 @@ class DeltaMem(MemoryModel):
         return self.network.tunings
 
     def calibrate(self, examples: Sequence[Example]) -> None:
-        if self.teacher:
-            self.teacher.calibrate([each.quiz for each in examples if each.quiz], self.config.calibration_tokens)
+        if teacher := self.learning.teacher:
+            teacher.calibrate([each.quiz for each in examples], self.config.calibration_tokens)
 
     def prepare(self, examples: Sequence[Example]) -> None:
-        if self.teacher:
-            self.teacher.prepare([each.quiz for each in examples if each.quiz])
+        if teacher := self.learning.teacher:
+            teacher.prepare([each.quiz for each in examples])
 
     def builtin_episodes(self, count: int, seed: int, given: Sequence[Episode] = ()) -> list[Episode]:
-        rng = Random(seed)
-        if not self.recall:
-            return [make_episode(rng) for _ in range(count)]
-        quotable = [episode for episode in given if episode.dialogues and not split_off_quiz(episode)[1]]
-        return [make_quiz(rng, quotable) for _ in range(count)]
+        return self.learning.builtin_episodes(count, seed, given)
 
     def encode(self, episode: Episode) -> Example | str:
-        context = tuple(message for message in episode.context if message.content.strip())
-        if not context:
-            return "nothing to write"
-        quiz, worded = split_off_quiz(episode) if self.recall else (None, episode.dialogues)
-        if quiz and episode.dialogues and not worded:
-            unusable = f"a long question, or no answer of at most {ANSWER_WORDS} whole words"
-            return Example([], [], quiz.dropped > 0, quiz) if quiz.turns else unusable
-        whole, room = self._tokens(context), self.config.max_context_tokens
-        clipped = len(whole) > room
-        if clipped and self.backbone.chat.bos_id is not None:
-            room = max(room - 1, 1)  # the first window gets it back
-        limit, dialogues = min(self.config.max_dialogue_tokens, self.backbone.context_window), []
-        for messages in worded:
-            ids, labels = self.backbone.chat.dialogue(messages)
-            clipped |= len(ids) > limit
-            if any(label != IGNORE for label in labels[:limit]):
-                dialogues.append(Dialogue(ids[:limit][:-1], labels[1:limit]))
-        return (
-            Example(self._windows(whole[-room:]), dialogues, clipped, quiz)
-            if dialogues or (quiz and quiz.turns)
-            else f"no answer within {limit} tokens"
-        )
-
-    def _quiz_loss(self, quizzes: Sequence[Quiz | None], seeds: Sequence[int | None]) -> Tensor:
-        pairs = zip(quizzes, seeds, strict=True)
-        losses = (self.teacher.loss(quiz, seed) for quiz, seed in pairs if self.teacher and quiz and quiz.turns)
-        return sum(losses, torch.zeros((), device=self.backbone.device))
+        return self.learning.encode(episode)
 
     def loss(self, examples: Sequence[Example], seeds: Sequence[int], checkpointing: bool) -> Loss:
-        total = self._quiz_loss([example.quiz for example in examples], seeds)
-        if not (worded := [example for example in examples if example.dialogues]):
-            return Loss(total)
-        memories, mean_gate = objective.write_contexts(self.network, worded, self._empty_tensors(), checkpointing)
-        total = total + objective.answer_loss(self.network, worded, memories, checkpointing)
-        weights = torch.tensor([example.token_count for example in worded], device=mean_gate.device)
-        penalty = self.config.gate_penalty * (weights * (mean_gate - objective.TARGET_GATE) ** 2).sum()
-        return Loss(total + penalty, {"mean_gate": (weights * mean_gate).sum().detach()})
+        return self.learning.loss(examples, seeds, checkpointing)
 
     @torch.no_grad()
     def validation_losses(self, examples: Sequence[Example], others: Sequence[Example]) -> dict[str, Tensor]:
-        pairs, losses = list(zip(examples, others, strict=True)), {}
-        misled = [own.quiz and other.quiz and Quiz(other.quiz.passages, own.quiz.turns) for own, other in pairs]
-        for label, side, quizzes in ("right memory", 0, [each.quiz for each in examples]), ("wrong memory", 1, misled):
-            losses[label] = self._quiz_loss(quizzes, [None] * len(quizzes))
-            if worded := [pair for pair in pairs if pair[0].dialogues]:
-                written = objective.write_contexts(
-                    self.network, [pair[side] for pair in worded], self._empty_tensors(), False
-                )
-                losses[label] += objective.answer_loss(
-                    self.network, [own for own, _ in worded], written.memories, False
-                )
-        return losses
+        written = {"right memory": examples, "wrong memory": others}
+        return {label: self.learning.control_loss(examples, each) for label, each in written.items()}

@@ -31,7 +31,7 @@ class Network(nn.Module):
     def __init__(self, model: Any, chat: ChatFormat, config: Any, window: int) -> None:
         super().__init__()
         self.decoder, self.chat, self.config, self.device = Decoder(model), chat, config, model.device
-        depth = len(self.decoder.blocks)
+        self.window, depth = window, len(self.decoder.blocks)
         self.tunings: dict[str, Tuning] = {}
         layers = {number: self._new_layer(number) for number in config.layer_numbers(depth)}
         self.layers = nn.ModuleDict({str(number): layer for number, layer in layers.items()})

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 from memtool.data.chat_format import IGNORE, common_start
 from memtool.deltamem.network import Network, WriteResult
-from memtool.deltamem.recall.teacher import Quiz
 from memtool.deltamem.steering import Pass
 from memtool.deltamem.windows import Window
+from memtool.model import Loss
 from memtool.tensors import Tensors, padded
 
 _ROW_TOKENS = 768
@@ -30,19 +30,13 @@ class Dialogue:
 
 
 @dataclass(frozen=True)
-class Example:
+class Passes:
     windows: list[Window]
     dialogues: list[Dialogue]
-    clipped: bool
-    quiz: Quiz | None = None  # what the recall head learns from, in place of the layers
-
-    @property
-    def token_count(self) -> int:
-        return sum(target != IGNORE for dialogue in self.dialogues for target in dialogue.targets)
 
     @property
     def label_count(self) -> int:
-        return self.token_count + (len(self.quiz.turns) if self.quiz else 0)
+        return sum(target != IGNORE for dialogue in self.dialogues for target in dialogue.targets)
 
 
 @dataclass
@@ -69,12 +63,13 @@ def _pack(number: int, dialogues: Sequence[Dialogue], row_tokens: int) -> list[_
     return rows
 
 
-def write_contexts(network: Network, examples: Sequence[Example], empty: Tensors, checkpointing: bool) -> WriteResult:
+def write_contexts(network: Network, examples: Sequence[Passes], checkpointing: bool) -> WriteResult:
+    empty = {name: torch.zeros(shape, device=network.device) for name, shape in network.memory_shapes().items()}
     return network.write(zip_longest(*(each.windows for each in examples)), [empty] * len(examples), checkpointing)
 
 
 def answer_loss(
-    network: Network, examples: Sequence[Example], memories: Sequence[Tensors], checkpointing: bool
+    network: Network, examples: Sequence[Passes], memories: Sequence[Tensors], checkpointing: bool
 ) -> Tensor:
     """Cross-entropy summed over the labels of all dialogues. Logits are taken at labels only."""
     device, sliding = network.device, network.decoder.sliding_window
@@ -99,3 +94,12 @@ def answer_loss(
     targets = padded([dialogue.targets for dialogue, _ in paths], device, value=IGNORE)
     labelled = targets != IGNORE
     return F.cross_entropy(network.decoder.logits(hidden[columns[labelled]]), targets[labelled], reduction="sum")
+
+
+def loss(network: Network, examples: Sequence[Passes], checkpointing: bool) -> Loss:
+    """The answers' cross-entropy, and for each label the paper's penalty on (mean β − TARGET_GATE)²."""
+    memories, mean_gate = write_contexts(network, examples, checkpointing)
+    weights = torch.tensor([example.label_count for example in examples], device=network.device)
+    penalty = network.config.gate_penalty * (weights * (mean_gate - TARGET_GATE) ** 2).sum()
+    answers = answer_loss(network, examples, memories, checkpointing)
+    return Loss(answers + penalty, {"mean_gate": (weights * mean_gate).sum().detach()})

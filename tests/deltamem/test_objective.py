@@ -73,5 +73,5 @@ def test_a_checkpointed_step_frees_its_activations(backbone):
 def test_long_episodes_are_clipped_and_say_so(backbone):
     model = tiny.active(backbone, max_context_tokens=30, max_dialogue_tokens=36, write_window=30)
     example = model.encode(EPISODES[0])
-    assert example.clipped and [len(window) for window in example.windows] == [30]
+    assert example.clipped and [len(window) for window in example.passes.windows] == [30]
     assert model.encode(Episode(EPISODES[0].context, (exchange("x" * 40, "y"),))) == "no answer within 36 tokens"

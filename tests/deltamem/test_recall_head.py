@@ -30,7 +30,7 @@ def episode(rng):
 @pytest.fixture(scope="module")
 def model(backbone, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("memtool.deltamem.model.make_quiz", lambda rng, given: episode(rng))
+        patch.setattr("memtool.deltamem.learning.make_quiz", lambda rng, given: episode(rng))
         settings = tiny.RECALL | {"generated": 60, "steps": 150, "batch_size": 2, "validation_episodes": 4}
         return memtool.train("deltamem", backbone, output=tmp_path_factory.mktemp("head"), dtype="float32", **settings)
 

@@ -95,9 +95,10 @@ def test_a_cue_finds_its_sentence_among_many_and_over_several_shelves(model):
 
 
 def test_a_full_memory_lets_go_of_its_oldest_text_and_says_so(model, caplog):
-    first = model.write("Tamsin owns the quokka.")
+    first = model.write("Tamsin owns the quokka.", digest="known")
     with caplog.at_level(logging.WARNING):
         full = model.write("Something else entirely, at length. " * 500 + "Oriel owns the wombat.", first)
+    assert [memory.sources[0].digest for memory in (first, full)] == ["known", None]
     assert "let go of its oldest" in caplog.text and full.nbytes == first.nbytes
     assert "Tamsin" not in quotes(model, full, " quokka?", 1) and "Oriel" in quotes(model, full, " wombat?", 1)
     assert "Tamsin" in quotes(model, first, " quokka?", 1)

@@ -65,7 +65,8 @@ class Recall(nn.Module):
             )
         spans = [span.text for passage in texts for span in passage.spans]
         probes = [self.words(text) for text in spans[:: len(spans) // _PROBES + 1]]
-        return Written(after, tokens, self._held(probes, after), self._held(probes, before))
+        kept = int(after[state.FILL][:, 1].sum()) if writer.forgotten else None
+        return Written(after, tokens, self._held(probes, after), self._held(probes, before), kept)
 
     def _add(self, writer: state.Writer, group: Sequence[tuple[Passage, Words]]) -> None:
         parsed = [parse(*pair) for pair in group]
