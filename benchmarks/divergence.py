@@ -29,10 +29,15 @@ def main():
     chat, divergences = model.backbone.chat, []
     memory = model.write([message for episode in read_episodes([arguments.notes])[0] for message in episode.context])
     turns = (episode.dialogues[0] for episode in read_episodes([arguments.prompts])[0])
-    for asked, reply in [turn for turn in turns if len(turn) == 2 and len(turn[0].content) <= LONGEST_PROMPT][: arguments.limit]:
+    for asked, reply in [turn for turn in turns if len(turn) == 2 and len(turn[0].content) <= LONGEST_PROMPT][
+        : arguments.limit
+    ]:
         prompt = chat.prompt([Message("user", asked.content)])
         ids = torch.tensor([prompt + chat.plain(reply.content)[: REPLY_TOKENS - 1]], device=model.backbone.device)
-        bare, ours = (each[0, len(prompt) - 1 :].log_softmax(-1) for each in (model.backbone.model(ids).logits.float(), model.logits(ids, memory)))
+        bare, ours = (
+            each[0, len(prompt) - 1 :].log_softmax(-1)
+            for each in (model.backbone.model(ids).logits.float(), model.logits(ids, memory))
+        )
         divergences.append(float(F.kl_div(ours, bare, reduction="batchmean", log_target=True)))
     same = sum(each < 1e-6 for each in divergences)
     print(f"{len(divergences)} prompts: mean KL {sum(divergences) / len(divergences):.4f}; zero for {same}")

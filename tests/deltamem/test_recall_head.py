@@ -95,6 +95,15 @@ def test_a_chat_is_told_asked_and_goes_on_from_the_heads_reply(model):
     assert [fresh.say("What is the bike code?") for _ in range(2)] == [UNKNOWN] * 2
 
 
+def test_another_persons_fact_is_not_given_as_mine(model, monkeypatch):
+    monkeypatch.setattr(model.recall.head.found[-1].bias, "data", torch.full_like(model.recall.head.found[-1].bias, 50))
+    replies = [
+        model.generate("What is my gate code?", model.write(f"{owner} gate code is 4417."))
+        for owner in ("My", "The", "Ann's", "Ann’s")
+    ]
+    assert [reply == UNKNOWN for reply in replies] == [False, False, True, True]
+
+
 def test_it_does_not_plead_ignorance_of_what_the_prompt_says(model, memory):
     prompt = "The bike code is 31. What is the bike code?"
     assert model.generate(prompt, memory, **SHORT) == model.generate(prompt, **SHORT)

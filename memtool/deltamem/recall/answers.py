@@ -29,4 +29,6 @@ def choose(head: RecallHead, lookup: Lookup, question: Words, features: Tensor) 
         return sum(chance * len(bag & other) / (len(bag) + _OMISSION * len(other)) for chance, other in weighted)
 
     quote, length = spans[bags.index(max(bags, key=agreement))]
+    if lookup.is_anothers(question, evidence.sentences[evidence.owners[quote.words[0]]]):
+        return Reply.UNKNOWN  # the head is apt to overlook one small word where all the others match
     return [token for word in quote.tokens[:length] for token in word]

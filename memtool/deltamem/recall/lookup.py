@@ -1,6 +1,7 @@
 """What a question's words call up from a state. Nothing here is learned."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -132,6 +133,14 @@ class Lookup:
         keys = key(Kind.WORD, self.tags[chosen[owners]], own)
         starts = self._marked(chosen[owners], keys)
         return owners[starts], keys[starts], own[starts]
+
+    def is_anothers(self, question: Words, sentence: int) -> bool:
+        """Whether the question says "my PIN" where the sentence has only "Ann's PIN"."""
+        owned = np.array([cue(thing) for owner, thing in pairwise(question.texts) if owner.casefold() == "my"], int)
+        mine, theirs = (
+            self._linked(Kind.PAIR, np.array([cue(owner)]), owned, among=np.array([sentence])) for owner in ("my", "'s")
+        )
+        return bool((theirs & ~mine).any())
 
     def played(self, evidence: Evidence) -> Tensor:
         """The candidates' profiles."""
