@@ -24,6 +24,7 @@ from memtool.settings import Loading
 _FIELDS = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size")
 _FIELDS += ("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 SHAPES = {
+    "tiny": ("llama", 3, 32, 64, 4, 2, 8, 2048),  # to try the scripts themselves
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152),
     "llada-moe": ("qwen3_moe", 16, 2048, 8192, 16, 16, 128, 157184),
     "qwen3-4b": ("qwen3", 36, 2560, 9728, 32, 8, 128, 151936),

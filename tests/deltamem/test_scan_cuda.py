@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource, make_backend  # noqa: E402
 from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
-from memtool.deltamem.scan import cuda, programs, token_step  # noqa: E402
+from memtool.deltamem.scan import cpu, cuda, cuda_step, programs  # noqa: E402
 
 PROGRAMS = ("compose", "carry", "walk", "walk_back")
 HOPPER = GPUTarget("cuda", 90, 32)
@@ -35,7 +35,7 @@ def interpreted_checks():
     assert_token_step_matches_the_layer("cpu")
 
 
-def assert_token_step_matches_the_layer(device):
+def assert_token_step_matches_the_layer(device, kernel=cuda_step):
     torch.manual_seed(0)
     layer = DeltaLayer(600, {"o": 4}, heads=2, rank=3, alpha=1.0).requires_grad_(False)
     layer.qkvb.normal_(std=0.05)
@@ -44,8 +44,12 @@ def assert_token_step_matches_the_layer(device):
     expected = layer.write_tokens(x, state, writes)
     inputs = [each.to(device) for each in (x, layer.qkvb, layer.beta_bias, state)]
     for mask, final in (writes.to(device), expected.state), (None, state):
-        found = [each.cpu() for each in token_step.token_step(*inputs, mask)]
+        found = [each.cpu() for each in kernel.token_step(*inputs, mask)]
         torch.testing.assert_close(found, [expected.reads, final], atol=1e-5, rtol=0)
+
+
+def test_the_cpus_token_step_matches_the_layer():
+    assert_token_step_matches_the_layer("cpu", cpu)
 
 
 @pytest.mark.gpu
@@ -70,7 +74,7 @@ def launches(monkeypatch):
         bind = create_function_from_signature(program.signature, program.params, make_backend(HOPPER))
         recorded.append((program, kwargs, *bind(*args, **kwargs)))
 
-    for program in *(getattr(programs, name) for name in PROGRAMS), token_step.program:
+    for program in *(getattr(programs, name) for name in PROGRAMS), cuda_step.program:
         monkeypatch.setattr(program, "run", partial(record, program))
     return recorded
 
@@ -79,7 +83,7 @@ def test_compiles_for_sm_90(launches):
     results(triton_scan, draw(1, 300, 1, 8))
     x, weights = torch.zeros(1, 1, 2560, dtype=torch.bfloat16), (torch.zeros(32, 2560), torch.zeros(8))
     for writes in None, torch.ones(1, 1, dtype=torch.bool):
-        token_step.token_step(x, *weights, torch.zeros(1, 1, 8, 8), writes)
+        cuda_step.token_step(x, *weights, torch.zeros(1, 1, 8, 8), writes)
     assert {program.__name__ for program, *_ in launches} == {*PROGRAMS, "program"}
     for program, kwargs, *bound in launches:
         options, *source = program._pack_args(make_backend(HOPPER), kwargs, *bound)

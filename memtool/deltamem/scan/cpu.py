@@ -37,6 +37,16 @@ def backward(
     return tuple(torch.from_numpy(grad) for grad in grads)
 
 
+def token_step(
+    x: Tensor, qkvb: Tensor, beta_bias: Tensor, state: Tensor, writes: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """As in `cuda_step.py`."""
+    S, reads = state.numpy(force=True).copy(), np.empty((len(x), 1, *state.shape[1:3]), np.float32)
+    writing = np.zeros((len(x), 1), bool) if writes is None else writes.contiguous().numpy()
+    _token_step(*_arrays(x.float(), qkvb, beta_bias), writing, reads, S)
+    return torch.from_numpy(reads), state if writes is None else torch.from_numpy(S)
+
+
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     # One layout means one compilation.
     return [np.ascontiguousarray(x.numpy(force=True)) for x in tensors]
@@ -119,3 +129,26 @@ def _backward(
                             d_q[b, t, h, j] += d_read * s
                             d_k[b, t, h, j] += gate * (e * g - Gk * s)
                             G[b, h, i, j] = g + (d_read * q[b, t, h, j] - gate * (g + Gk * k[b, t, h, j]))
+
+
+@_compile
+def _token_step(
+    x: np.ndarray, qkvb: np.ndarray, bias: np.ndarray, writes: np.ndarray, reads: np.ndarray, S: np.ndarray
+) -> None:
+    batch, heads, r, _ = S.shape
+    parts, no_starts = np.zeros((4, batch, 1, heads, r), np.float32), np.empty((batch, heads, 0, r, r), np.float32)
+    for b in range(batch):
+        for part in range(4 if writes[b, 0] else 1):  # a row that only reads keeps β = 0
+            for h in range(heads):
+                z = parts[part, b, 0, h]
+                for i in range(r):
+                    total, row = np.float32(0), qkvb[(part * heads + h) * r + i]
+                    for j in range(len(row)):
+                        total += row[j] * x[b, 0, j]
+                    z[i] = total
+                if part < 2:
+                    z[:] = np.tanh(z)
+                    z /= max(np.sqrt((z * z).sum()), np.float32(1e-6))
+                elif part == 3:
+                    z[:] = 1 / (1 + np.exp(-z - bias[h * r : (h + 1) * r]))
+    _forward(parts[0], parts[1], parts[2], parts[3], reads, S, no_starts)

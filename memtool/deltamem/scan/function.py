@@ -43,9 +43,9 @@ def scan(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor) -> tuple[
 
 def fused_step(x: Tensor) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """The program that does a layer's whole step on `x` [batch, length, width], where there is one."""
-    if x.shape[1] == 1 and x.is_cuda and not torch.is_grad_enabled() and _has_triton():
-        return _kernel("token_step").token_step
-    return None
+    if x.shape[1] > 1 or torch.is_grad_enabled() or not (x.is_cpu or (x.is_cuda and _has_triton())):
+        return None
+    return _kernel("cpu" if x.is_cpu else "cuda_step").token_step
 
 
 def apply(kernel: ModuleType, *inputs: Tensor) -> tuple[Tensor, Tensor]:
