@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memtool.data.episodes import Message, Messages, MessagesLike, exchange
+from memtool.data.text import POINTS_BACK
 from memtool.errors import MemtoolError
 from memtool.memory import Memory, locked
 from memtool.model import MemoryModel, OnText
@@ -31,6 +32,7 @@ class Conversation:
         self.model, self.read_only, self.decoding = model, read_only, decoding
         self._longest_reply = model.config.decoding.of(decoding).max_new_tokens
         self._turns: list[tuple[Messages, int]] = []  # each with its length in tokens
+        self._aside: list[tuple[Messages, int]] = []  # the last turn, if the memory answered it
         self._carry: Any = None
         self._file_version: tuple[int, ...] | None = None
         self.path = None if memory is None or isinstance(memory, Memory) else Path(memory).expanduser()
@@ -47,7 +49,7 @@ class Conversation:
 
     @property
     def history(self) -> Messages:
-        return tuple(message for messages, _ in self._turns for message in messages)
+        return tuple(message for messages, _ in self._turns + self._aside for message in messages)
 
     def say(self, text: str, on_text: OnText | None = None) -> str:
         """Reply to `text`, and remember it unless read-only."""
@@ -55,13 +57,15 @@ class Conversation:
             raise MemtoolError("There is nothing to say: the text is empty.")
         chat, carry = self.model.backbone.chat, self._carry
         self._carry = None  # it advances in place, so it is of no use after an interrupted turn
-        turns = self._turns_that_fit(len(chat.prompt([Message("user", text)])))
+        # A small backbone that sees a bare answer in its history gives that answer to whatever comes next.
+        aside = self._aside if POINTS_BACK.search(text) else []
+        turns = self._turns_that_fit([*self._turns, *aside], len(chat.prompt([Message("user", text)])))
         history = [*(message for messages, _ in turns for message in messages), Message("user", text)]
         with self._updating():
             turn = self.model.converse(
                 history,
                 self.memory,
-                carry=carry if len(turns) == len(self._turns) else None,
+                carry=carry if turns == self._turns else None,
                 remember=not self.read_only,
                 on_text=on_text,
                 **self.decoding,
@@ -69,7 +73,9 @@ class Conversation:
             if turn.memory is not self.memory:
                 self._keep(turn.memory)
         length = len(chat.follow_up(text)) + len(chat.plain(turn.reply)) + len(chat.reply_footer)
-        self._turns, self._carry = [*turns, (exchange(text, turn.reply), length)], turn.carry
+        new = [(exchange(text, turn.reply), length)]
+        self._turns, self._aside = (turns, new) if turn.is_aside else (turns + new, [])
+        self._carry = turn.carry
         return turn.reply
 
     def write(self, content: MessagesLike, **options: Any) -> Memory:
@@ -82,12 +88,12 @@ class Conversation:
 
     def clear(self) -> None:
         """Forget the history and keep the memory."""
-        self._turns, self._carry = [], None
+        self._turns, self._aside, self._carry = [], [], None
 
-    def _turns_that_fit(self, new_tokens: int) -> list[tuple[Messages, int]]:
+    def _turns_that_fit(self, turns: list[tuple[Messages, int]], new_tokens: int) -> list[tuple[Messages, int]]:
         """When the window is full, the older half goes at once, so that the rest is not read anew at every turn."""
         window = min(self.model.backbone.context_window, _MAX_HISTORY_TOKENS)
-        room, turns = window - new_tokens - min(self._longest_reply, window // 2), list(self._turns)
+        room = window - new_tokens - min(self._longest_reply, window // 2)
         if sum(length for _, length in turns) > room:
             while turns and sum(length for _, length in turns) > room // 2:
                 del turns[0]

@@ -40,6 +40,7 @@ class Turn:
     reply: str
     memory: Memory  # the very object that was given, if nothing was written
     carry: Any = None  # what lets the method go on without reading the history again
+    is_aside: bool = False  # an answer from the memory, which `carry` has not read
 
 
 class Example(Protocol):

@@ -2,6 +2,7 @@
 
 import re
 
+POINTS_BACK = re.compile(r"\b(?:he|she|it|they|him|her|them|his|its|their|that|this|those|these)\b", re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 # Best first. The greedy `.*` finds the last break of its kind, and only ever looks at one window.
 _BREAKS = [

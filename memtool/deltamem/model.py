@@ -209,6 +209,8 @@ class DeltaMem(MemoryModel):
             unread = prompt + reply
             if on_ids:
                 on_ids(reply)
+            if not in_paper:
+                return Turn(chat.decode(reply), memory, stream, is_aside=True)
         if options.beams == 1:
             stream.feed_rows([unread + chat.reply_footer], write=in_paper)
         if remember and in_paper:

@@ -84,24 +84,34 @@ def test_every_way_to_ask_gives_the_same_reply(model, memory):
     assert streamed == ["4417"] and model.generate(question, memory, max_new_tokens=2) == "44"
 
 
-def test_a_chat_is_told_asked_and_goes_on_from_the_heads_reply(model):
-    conversation = memtool.Conversation(model, **SHORT)
+def test_a_chat_is_told_and_asked_and_the_backbone_sees_an_answer_only_if_the_next_turn_points_to_it(model):
+    conversation, asked = memtool.Conversation(model, **SHORT), exchange("What is the desk code?", "512")
     conversation.say("The desk code is 512.")
-    assert conversation.say("What is the desk code?") == "512"
-    history = [*conversation.history[2:], Message("user", "Sing!")]
-    fresh = memtool.Conversation(model, conversation.memory, **SHORT)
-    fresh.say("What is the desk code?")
-    assert fresh.say("Sing!") == model.generate(history, conversation.memory, **SHORT)
+    assert conversation.say(asked[0].content) == "512" and conversation.history[-2:] == asked
+    for text, earlier in ("Sing!", ()), ("Sing it!", asked):
+        fresh = memtool.Conversation(model, conversation.memory, read_only=True, **SHORT)
+        fresh.say(asked[0].content)
+        assert fresh.say(text) == model.generate([*earlier, Message("user", text)], conversation.memory, **SHORT)
+        assert fresh.history[:-2] == earlier
     assert [fresh.say("What is the bike code?") for _ in range(2)] == [UNKNOWN] * 2
 
 
-def test_another_persons_fact_is_not_given_as_mine(model, monkeypatch):
-    monkeypatch.setattr(model.recall.head.found[-1].bias, "data", torch.full_like(model.recall.head.found[-1].bias, 50))
-    replies = [
-        model.generate("What is my gate code?", model.write(f"{owner} gate code is 4417."))
-        for owner in ("My", "The", "Ann's", "Ann’s")
-    ]
-    assert [reply == UNKNOWN for reply in replies] == [False, False, True, True]
+@pytest.mark.parametrize(
+    ("told", "asked", "is_refused"),
+    [
+        ("My gate", "my gate", False),
+        ("The gate", "my gate", False),
+        ("Ann's gate", "my gate", True),
+        ("Ann’s gate", "my gate", True),
+        ("Ann's gate", "Ann's gate", False),
+        ("My favourite gate", "my favourite safe", True),
+        ("My favourite film", "my favorite movie", False),
+    ],
+)
+def test_a_fact_about_another_person_or_thing_is_not_given(model, monkeypatch, told, asked, is_refused):
+    always = model.recall.head.found[-1].bias
+    monkeypatch.setattr(always, "data", torch.full_like(always, 50))
+    assert (model.generate(f"What is {asked} code?", model.write(f"{told} code is 4417.")) == UNKNOWN) == is_refused
 
 
 def test_it_does_not_plead_ignorance_of_what_the_prompt_says(model, memory):

@@ -2,15 +2,17 @@
 
 from torch import Tensor
 
+from memtool.data.chat_format import ChatFormat
 from memtool.deltamem.recall.head import ANSWER_WORDS, RecallHead, Reply
 from memtool.deltamem.recall.lookup import Lookup
+from memtool.deltamem.recall.owners import is_about_another
 from memtool.deltamem.recall.text import Words
 
 _STARTS, _SPANS = 5, 16
 _OMISSION = 2.0  # leaving out a word of the answer is so many times worse than giving one too many
 
 
-def choose(head: RecallHead, lookup: Lookup, question: Words, features: Tensor) -> Reply | list[int]:
+def choose(head: RecallHead, lookup: Lookup, question: Words, features: Tensor, chat: ChatFormat) -> Reply | list[int]:
     """The tokens to quote, else the kind of reply."""
     evidence = lookup.evidence(question)
     (replies,), (starts,), (candidates,) = head([features], [evidence], [lookup.played(evidence).to(features.device)])
@@ -29,6 +31,6 @@ def choose(head: RecallHead, lookup: Lookup, question: Words, features: Tensor) 
         return sum(chance * len(bag & other) / (len(bag) + _OMISSION * len(other)) for chance, other in weighted)
 
     quote, length = spans[bags.index(max(bags, key=agreement))]
-    if lookup.is_anothers(question, evidence.sentences[evidence.owners[quote.words[0]]]):
-        return Reply.UNKNOWN  # the head is apt to overlook one small word where all the others match
+    if is_about_another(lookup, evidence, question, quote.words[:length], chat):
+        return Reply.UNKNOWN
     return [token for word in quote.tokens[:length] for token in word]

@@ -1,7 +1,6 @@
 """What a question's words call up from a state. Nothing here is learned."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from memtool.deltamem.recall.text import Words, cue
 from memtool.tensors import Tensors
 
 MATCHES, STATISTICS = 9, 4
+PRESENT = slice(3)  # of the matches: in the sentence itself, in its label, in its heading
 _SENTENCES, _HEADINGS = 10, 2  # so many are looked at closely
 _OPENING, _MOST_REPEATS = 16, 4096
 _ALIKE = 0.14  # from this cosine on, a token stands in for a word of the question
@@ -133,14 +133,6 @@ class Lookup:
         keys = key(Kind.WORD, self.tags[chosen[owners]], own)
         starts = self._marked(chosen[owners], keys)
         return owners[starts], keys[starts], own[starts]
-
-    def is_anothers(self, question: Words, sentence: int) -> bool:
-        """Whether the question says "my PIN" where the sentence has only "Ann's PIN"."""
-        owned = np.array([cue(thing) for owner, thing in pairwise(question.texts) if owner.casefold() == "my"], int)
-        mine, theirs = (
-            self._linked(Kind.PAIR, np.array([cue(owner)]), owned, among=np.array([sentence])) for owner in ("my", "'s")
-        )
-        return bool((theirs & ~mine).any())
 
     def played(self, evidence: Evidence) -> Tensor:
         """The candidates' profiles."""

@@ -3,6 +3,7 @@
 import re
 
 from memtool.data.chat_format import LastTurn
+from memtool.data.text import POINTS_BACK
 from memtool.deltamem.recall.text import cues
 from memtool.deltamem.statements import asking, statements
 
@@ -11,7 +12,6 @@ _FUNCTION_WORDS = {
     *cues("what who whom whose where when which why how many much is are was were be do does did has have had 's")
     + cues("i we you a an the of in on at to for from by with about and call name tell")
 }
-_POINTS_BACK = re.compile(r"\b(?:he|she|it|they|him|her|them|his|its|their|that|this|those|these)\b", re.IGNORECASE)
 
 
 def questions_in(said: str) -> list[str]:
@@ -25,5 +25,5 @@ def may_answer(turn: LastTurn, question: str, template: str) -> bool:
     told = set(cues(statements(f"{turn.earlier}\n{turn.said}" if asking(turn.said) else turn.earlier)))
     topics = set(cues(question)) - _FUNCTION_WORDS
     return 2 * len(topics & told - {*cues(template)}) > len(topics) or (
-        turn.follows_reply and bool(_POINTS_BACK.search(question))
+        turn.follows_reply and bool(POINTS_BACK.search(question))
     )

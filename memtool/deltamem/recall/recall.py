@@ -92,7 +92,7 @@ class Recall(nn.Module):
         questions = [self.words(text) for _, _, text in asked]
         lines: list[list[str]] = [[] for _ in prompts]
         for (row, turn, text), question, features in zip(asked, questions, self.features(questions), strict=True):
-            found = answers.choose(self.head, lookups[id(memories[row])], question, features)
+            found = answers.choose(self.head, lookups[id(memories[row])], question, features, self.chat)
             if isinstance(found, list):
                 lines[row].append(self.chat.decode(found).strip())
             elif found is Reply.UNKNOWN and not may_answer(turn, text, self._template):
