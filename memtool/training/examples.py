@@ -71,7 +71,7 @@ def encode(
         raise MemtoolError(f"No row of the data can be trained on: {reasons or 'it is empty'}.")
     if left_out:
         log.warning("Left out %s of %s rows: %s.", left_out.total(), left_out.total() + len(usable), reasons)
-    if clipped := sum(example.clipped for _, example, _ in usable):
+    if config.data and (clipped := sum(example.clipped for _, example, _ in usable)):
         log.warning("%s of %s episodes were clipped to the length limits.", clipped, len(usable))
 
     by_context: dict[object, list[Example]] = {}
