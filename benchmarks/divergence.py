@@ -2,8 +2,8 @@
 
     python -m benchmarks.divergence ADAPTER NOTES PROMPTS [--limit N]
 
-NOTES and PROMPTS are data files. The contexts of the first make one memory; of the second, the first prompt and reply of
-each row are used. The figure is KL(backbone ‖ with the memory), in nats a token, along the first tokens of that reply.
+NOTES and PROMPTS are data files. The contexts of the first make one memory; of the second, each row's first exchange
+is used. The figure is KL(backbone ‖ with the memory), in nats a token, along the first tokens of its reply.
 """
 
 import argparse

@@ -38,7 +38,9 @@ class DeltaMem(MemoryModel):
 
     def __init__(self, backbone: Backbone, config: DeltaMemConfig) -> None:
         super().__init__(backbone, config)
-        self.network = Network(backbone.model, backbone.chat, config, min(config.write_window, backbone.context_window))
+        self.network = Network(
+            backbone.model, backbone.chat, config, min(self.config.write_window, backbone.context_window)
+        )
         self.recall, self.learning = self.network.recall, Learning(self.network, backbone.context_window)
 
     @classmethod

@@ -40,8 +40,8 @@ class TestAgainstAuthors:
         model, expected = load(GOLDEN / name, device), load_file(GOLDEN / name / "expected.safetensors")
         read = expected["read_ids"][0].tolist()
         windows = list(token_windows(model.backbone.chat, expected["write_ids"][0].tolist(), 4096))
-        examples = [objective.Example(windows, [objective.Dialogue(read[:-1], read[1:])], False)]
-        written = objective.write_contexts(model.network, examples, model.empty_memory().tensors, checkpointing)
+        examples = [objective.Passes(windows, [objective.Dialogue(read[:-1], read[1:])])]
+        written = objective.write_contexts(model.network, examples, checkpointing)
         loss = objective.answer_loss(model.network, examples, written.memories, checkpointing) / (len(read) - 1)
         loss.backward()
         assert difference(loss, expected["loss"]) < 1e-4

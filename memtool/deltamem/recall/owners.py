@@ -82,12 +82,12 @@ def is_about_another(
     """Whether "my cat" would be answered from "Ann's cat", or "my dog" from "my cat". `answer` holds candidates."""
     asked = [phrase for phrase in _phrases(question.texts) if phrase.opener not in ("a", "an")]
     told = list(_told(lookup, evidence, answer, chat)) if asked else []
-    present = evidence.matches[evidence.owners[answer[0]], :, PRESENT].any(-1)
+    present = evidence.matches[evidence.owners[answer[0]], :, PRESENT]
     for own in asked:
         openers = {other.opener for other, _ in told if other.noun == own.noun}
         if own.opener == "my" and openers == {"'s"}:
             return True
-        for other, quote in [] if present[own.place] else told:
+        for other, quote in [] if present[own.place].any() else told:
             if other.noun in map(cue, question.texts) or any({own.noun, other.noun} <= group for group in _SYNONYMS):
                 continue
             tokens = np.array(quote.tokens[other.place])

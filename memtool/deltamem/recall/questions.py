@@ -1,7 +1,5 @@
 """Which part of a prompt is put to the memory."""
 
-import re
-
 from memtool.data.chat_format import LastTurn
 from memtool.data.text import POINTS_BACK
 from memtool.deltamem.recall.text import cues
