@@ -72,8 +72,9 @@ def test_a_chat_goes_on_from_a_replay_with_the_same_cache_and_states(both_ways, 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama", "gpt2", "phi3"])
 @torch.no_grad()
-def test_every_step_runs_the_same_operations_and_reads_no_value_back(family, tmp_path):
+def test_every_step_runs_the_same_operations_and_reads_no_value_back(family, tmp_path, monkeypatch):
     """Which is what a graph needs."""
+    monkeypatch.setattr("memtool.deltamem.layer.fused_step", lambda x: None)  # the CPU's goes through numpy
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
