@@ -75,7 +75,6 @@ class ChatFormat:
         self.end_id: int = self.reply_footer[0]
         self._footers = [ids for ids in (self.reply_footer, self._closing(self._footer(self._reply_header))) if ids]
         self.bos_id: int | None = tokenizer.bos_token_id if text.startswith(tokenizer.bos_token or "\0") else None
-        self.closing_ids: frozenset[int] = frozenset(footer[0] for footer in self._footers)
         self.stop_ids: frozenset[int] = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
         self.pad_id: int = self.end_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         # From whole prompts, since a tokenizer may cut a header otherwise when it stands alone.
@@ -131,8 +130,8 @@ class ChatFormat:
 
     def message_ends(self, ids: Sequence[int]) -> list[bool]:
         """Which tokens end a message, where only ids are known."""
-        ids = list(ids)
-        return [any(ids[max(0, stop - len(f)) : stop] == f for f in self._footers) for stop in range(1, len(ids) + 1)]
+        stops = {stop for footer in self._footers for stop in _ends_of(footer, list(ids))}
+        return [stop in stops for stop in range(1, len(ids) + 1)]
 
     def reply_starts(self, ids: Sequence[int]) -> list[int]:
         """The lengths at which `ids` is a prompt, with a reply to come."""

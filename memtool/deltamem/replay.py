@@ -66,9 +66,8 @@ class Replay:
         hidden = network.hidden(run, self.ids, mask=self.mask, positions=self.positions, cache=self.cache)
         if run and self.writes is not None:
             self.states.copy_(torch.stack(run.final_states()))
-        self.positions.add_(1).clamp_(
-            max=self.stream.network.decoder.config.max_position_embeddings - 1
-        )  # of finished rows
+        last = network.decoder.config.max_position_embeddings - 1
+        self.positions.add_(1).clamp_(max=last)  # a finished row goes on stepping, and must stay within the window
         self.column += 1
         return network.decoder.logits(hidden[:, -1])
 

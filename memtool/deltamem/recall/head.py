@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from memtool.deltamem.recall.lookup import MATCHES, STATISTICS, Evidence
 from memtool.deltamem.recall.state import PROFILE_WIDTH, REACH
+from memtool.deltamem.recall.text import neighbours
 
 ANSWER_WORDS = 16
 _WORD, _ROLE, _PAIR, _ASKED, _HIDDEN = 64, 8, 24, 64, 96
@@ -94,9 +95,7 @@ class RecallHead(nn.Module):
     @staticmethod
     def neighbours(sentences: np.ndarray) -> np.ndarray:
         """For the words of these sentences, which words make each one's profile; -1 beyond its sentence."""
-        others = np.arange(len(sentences))[:, None] + _NEIGHBOURS
-        near = others.clip(0, len(sentences) - 1)
-        return np.where((near == others) & (sentences[near] == sentences[:, None]), near, -1)
+        return neighbours(sentences, np.array(_NEIGHBOURS))
 
     def forward(
         self, questions: Sequence[Tensor], evidence: Sequence[Evidence], profiles: Sequence[Tensor]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from memtool.deltamem.recall import tables
 from memtool.deltamem.recall.tables import key
-from memtool.deltamem.recall.text import Parsed, joined
+from memtool.deltamem.recall.text import Parsed, joined, neighbours
 from memtool.tensors import Layout, Tensors
 
 SHELVES = 8
@@ -74,11 +74,8 @@ def link(tensors: Tensors, shelf: int, text: Parsed) -> np.ndarray:
     tables.mark(tensors[LINKS].numpy()[shelf], np.concatenate([*links, tokens, words]))
 
     offsets = np.arange(-REACH, REACH + 1)
-    others = np.arange(len(words))[:, None] + offsets
-    near = others.clip(0, len(words) - 1)
-    word, step = (
-        (near == others) & (text.sentences[near] == text.sentences[:, None]) & (text.cues[near] > 0)
-    ).nonzero()
+    near = neighbours(text.sentences, offsets)
+    word, step = ((near >= 0) & (text.cues[near] > 0)).nonzero()
     sides = np.where(offsets[step] > 0, Kind.AFTER, Kind.BEFORE)
     keys = key(words[word], sides, text.cues[near[word, step]])
     tables.raise_to(tensors[NEARNESS].numpy()[shelf], keys, REACH + 1 - abs(offsets[step]))

@@ -145,6 +145,13 @@ def parse(passage: Passage, split: Words) -> Parsed:
     )
 
 
+def neighbours(sentences: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """[words, offsets]: for the words of these sentences, the word at each offset; -1 beyond its sentence."""
+    others = np.arange(len(sentences))[:, None] + offsets
+    near = others.clip(0, len(sentences) - 1)
+    return np.where((near == others) & (sentences[near] == sentences[:, None]), near, -1)
+
+
 def joined(parts: Sequence[Parsed]) -> Parsed:
     tokens, sentences, shifted = 0, 0, []
     for part in parts:
